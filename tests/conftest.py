@@ -57,6 +57,16 @@ def machine():
 
 
 @pytest.fixture
+def mock_cuda():
+    """The `mock_cuda` module, with its counts and switches. Off the mock, the test is skipped."""
+    if "MOCK_CUDA_BUILD" not in os.environ:
+        pytest.skip("needs the pretend GPUs of scripts/mock-gpu")
+    import mock_cuda
+
+    return mock_cuda
+
+
+@pytest.fixture
 def x64():
     jax.config.update("jax_enable_x64", True)
     yield
