@@ -1,7 +1,8 @@
-// Enough of cuBLAS, cuFFT, NVRTC and NVML for both frameworks to start, and for torch to rehearse.
+// Enough of cuBLAS, NVRTC and NVML for both frameworks to start, and for torch to rehearse.
 #include <cublasLt.h>
 #include <cublas_v2.h>
 
+#include <complex>
 #include <cstdio>
 
 #include "machine.h"
@@ -9,10 +10,20 @@
 namespace {
 
 char handle;
+thread_local cudaStream_t blas_stream;  // Both frameworks set it right before each call.
 constexpr int kNvmlNotSupported = 3;
 
 int Part(int which, int major, int minor, int patch) {
   return which == MAJOR_VERSION ? major : which == MINOR_VERSION ? minor : patch;
+}
+
+// XLA divides the result of an inverse FFT in this way.
+template <typename T>
+void Scale(int count, T factor, void* x) {
+  std::vector<T> values(count);
+  mock::Copy(mock::Resolve(blas_stream), values.data(), x, count * sizeof(T));
+  for (T& value : values) value *= factor;
+  mock::Copy(mock::Resolve(blas_stream), x, values.data(), count * sizeof(T));
 }
 
 }  // namespace
@@ -27,7 +38,16 @@ int Part(int which, int major, int minor, int patch) {
 
 BLAS(cublasCreate, (cublasHandle_t * out), *out = cublasHandle_t(&handle))
 BLAS(cublasDestroy, (cublasHandle_t))
-BLAS(cublasSetStream, (cublasHandle_t, cudaStream_t))
+BLAS(cublasSetStream, (cublasHandle_t, cudaStream_t stream), blas_stream = stream)
+BLAS(cublasGetPointerMode, (cublasHandle_t, cublasPointerMode_t* mode),
+     *mode = CUBLAS_POINTER_MODE_HOST)
+BLAS(cublasSetPointerMode, (cublasHandle_t, cublasPointerMode_t))
+BLAS(cublasGetMathMode, (cublasHandle_t, cublasMath_t* mode), *mode = CUBLAS_DEFAULT_MATH)
+BLAS(cublasCscal, (cublasHandle_t, int count, const cuComplex* factor, cuComplex* x, int),
+     Scale(count, std::complex(factor->x, factor->y), x))
+BLAS(cublasZscal,
+     (cublasHandle_t, int count, const cuDoubleComplex* factor, cuDoubleComplex* x, int),
+     Scale(count, std::complex(factor->x, factor->y), x))
 BLAS(cublasSetWorkspace, (cublasHandle_t, void*, size_t))
 BLAS(cublasSetMathMode, (cublasHandle_t, cublasMath_t))
 BLAS(cublasGetProperty, (libraryPropertyType which, int* value), *value = Part(which, 13, 2, 0))
@@ -43,8 +63,6 @@ BLAS(cublasLtMatmulAlgoGetHeuristic,
 const char* cublasGetStatusString(cublasStatus_t) { return "not supported by the mock"; }
 const char* cublasLtGetStatusString(cublasStatus_t) { return "not supported by the mock"; }
 size_t cublasLtGetVersion() { return 130200; }
-
-API(int, cufftGetVersion, (int* version), *version = 12000)
 
 API(int, nvrtcVersion, (int* major, int* minor), *major = 13; *minor = 0)
 API(int, nvrtcGetPTXSize, (void*, size_t* bytes), *bytes = 1)

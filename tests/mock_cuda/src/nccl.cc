@@ -143,6 +143,8 @@ API(ncclCommInitRankScalable,
     (ncclComm_t * comm, int size, int rank, int, ncclUniqueId* ids, ncclConfig_t*),
     ncclCommInitRank(comm, size, ids[0], rank))
 API(ncclCommDestroy, (ncclComm_t))
+API(ncclCommRegister, (const ncclComm_t, void* buffer, size_t, void** handle), *handle = buffer)
+API(ncclCommDeregister, (const ncclComm_t, void*))
 API(ncclCommAbort, (ncclComm_t))
 API(ncclCommGetAsyncError, (ncclComm_t, ncclResult_t* error), *error = ncclSuccess)
 API(ncclCommCount, (const ncclComm_t comm, int* size), *size = comm->size)
