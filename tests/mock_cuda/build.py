@@ -109,7 +109,9 @@ def build(folder):
     libraries = f"-L{TORCH}/lib", "-lc10", "-lc10_cuda", "-ltorch_cpu"
     run("g++", "-shared", kernels, core, *libraries, "-o", folder / "libmocktorch.so")
     # XLA looks here for its assembler and for libdevice.
-    shutil.copytree(HERE / "bin", folder / "toolkit/bin")
+    (folder / "toolkit/bin").mkdir(parents=True)
+    run("gcc", "-O1", *WARNINGS, SOURCES / "ptxas.c", "-o", folder / "toolkit/bin/ptxas")
+    (folder / "toolkit/bin/nvlink").symlink_to("ptxas")
     (folder / "toolkit/nvvm").symlink_to(NVIDIA / "cu13/nvvm")
     (folder / "finished").touch()
 
@@ -117,8 +119,7 @@ def build(folder):
 def main():
     if not (CUDA_INCLUDE / "cuda.h").exists():
         sys.exit(f"{sys.executable} has no CUDA 13 wheels. scripts/mock-gpu makes one that has.")
-    inputs = [Path(__file__), *sorted(SOURCES.iterdir()), *sorted((HERE / "bin").iterdir())]
-    folder = CACHE / fingerprint(inputs)
+    folder = CACHE / fingerprint([Path(__file__), *sorted(SOURCES.iterdir())])
     if not (folder / "finished").exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with open(CACHE / "lock", "w") as lock:

@@ -270,7 +270,7 @@ API(cuEventSynchronize, (CUevent event), HostWait(kClient, (Event*)event))
 API(cuEventElapsedTime, (float* ms, CUevent start, CUevent end),
     *ms = 1e3 * (((Event*)end)->seconds - ((Event*)start)->seconds))
 
-// Kernels. bin/ptxas leaves PTX as it is, so that is what arrives here.
+// Kernels. ptxas.c leaves PTX as it is, so that is what arrives here.
 
 API(cuModuleLoadData, (CUmodule * module, const void* image), IN_CONTEXT();
     *module = CUmodule(ptx::Load(ThreadRehearsal().active ? "" : (const char*)image,

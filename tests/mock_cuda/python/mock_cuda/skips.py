@@ -10,6 +10,17 @@ import re
 SKIPS = {
     "XLA's kernels are interpreted, and these are too large": [
         "cuda/test_gpu_hardware.py::test_torch_waits_for_a_slow_producer",
+        "test_memory.py::test_a_wrapper_may_be_dropped_while_its_call_is_queued",
+    ],
+    "it has no sparse tensors": ["test_calls.py::test_any_result_layout[sparse]"],
+    "it has no cuSOLVER, which JAX's side of the comparison needs": [
+        "test_calls.py::test_cholesky_of_an_input_plus_a_closed_over_tensor",
+    ],
+    "it has no CUPTI, so the profiler records nothing of a GPU": [
+        "test_calls.py::test_calls_show_under_the_functions_name",
+    ],
+    "it cannot run the Triton kernels that inductor makes": [
+        "test_compile.py::test_inductor_with_dropout",
     ],
 }
 
