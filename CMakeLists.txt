@@ -26,3 +26,6 @@ target_include_directories(_core SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_compile_options(_core PRIVATE -Wall -Wextra $<$<BOOL:${TORCH2JAX_WERROR}>:-Werror>)
 
 install(TARGETS _core LIBRARY DESTINATION torch2jax)
+if(SKBUILD)
+  include(cmake/Notices.cmake)
+endif()
