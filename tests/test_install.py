@@ -1,7 +1,9 @@
 """The package installs and runs outside the checkout, in every way that it is distributed."""
 
+import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 pytestmark = [pytest.mark.host, pytest.mark.slow]
 
@@ -99,6 +102,37 @@ def test_the_wheel_holds_the_package_and_one_library(wheel):
     assert library.startswith("torch2jax/_core.")
     assert library.endswith(".abi3.so") == (sys.version_info >= (3, 12))
     assert names - {library} == {f"torch2jax/{n}" for n in source_files(ROOT / "src/torch2jax")}
+
+
+def test_the_wheel_has_the_notices_of_the_code_compiled_into_it(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = (n for n in archive.namelist() if ".dist-info/licenses/THIRD_PARTY" in n)
+        text = archive.read(name).decode()
+        assert name in archive.read(name.split("/")[0] + "/RECORD").decode()
+    _, *parts = re.split(r"={80}\n(.*)\n={80}\n", text)
+    nanobind, robin_map, xla = parts[1::2]
+    assert "Wenzel Jakob" in nanobind and "Redistributions in binary form" in nanobind
+    assert "Thibaut Goetghebuer-Planchon" in robin_map and "OTHER DEALINGS" in robin_map
+    assert "The OpenXLA Authors" in xla and "4. Redistribution." in xla
+
+
+@pytest.mark.parametrize(
+    ("extra", "machine", "allowed"),
+    [
+        ("cuda12", "x86_64", ["2.8.0", "2.10.0", "2.10.0+cu128"]),
+        ("cuda12", "aarch64", ["2.10.0+cu128"]),  # The default builds have no CUDA there.
+        ("cuda13", "x86_64", ["2.11.0", "2.14.1"]),
+        ("cuda13", "aarch64", ["2.11.0", "2.14.1"]),
+    ],
+)
+def test_an_extra_allows_only_tested_builds_of_torch_for_its_cuda(wheel, extra, machine, allowed):
+    (package,) = importlib.metadata.distributions(path=[str(wheel)])
+    versions = ["2.7.1", "2.8.0", "2.10.0", "2.10.0+cu128", "2.11.0", "2.14.1", "2.16.0"]
+    where = {"extra": extra, "platform_machine": machine}
+    for wanted in map(Requirement, package.requires):
+        if wanted.name == "torch" and wanted.marker and wanted.marker.evaluate(where):
+            versions = list(wanted.specifier.filter(versions))
+    assert versions == allowed
 
 
 def test_the_wheel_installs_offline_and_needs_no_compiler_or_home(wheel, tmp_path):
