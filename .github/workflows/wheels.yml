@@ -72,6 +72,11 @@ jobs:
         run: |
           wheel=$(echo wheelhouse/*-"$TAG"-*.whl)
           python -m pip install --no-cache-dir "${wheel}[$EXTRA]" pytest pytest-timeout
+      - name: Install the compiler that a site's CUDA toolkit would have
+        if: matrix.libraries == '-local'
+        env:
+          NVCC: ${{ matrix.cuda == '12' && 'nvidia-cuda-nvcc-cu12' || 'nvidia-cuda-nvcc==13.*' }}
+        run: python -m pip install --no-cache-dir "$NVCC"
       - name: Check that torch is for the same CUDA major
         run: python -c 'import torch; assert torch.version.cuda.startswith("${{ matrix.cuda }}.")'
       - name: Compile for a GPU
