@@ -24,6 +24,10 @@ ensure_uv() {
 # uv_install PYTHON ARGUMENT...
 uv_install() { "$VENV/bin/uv" pip install --quiet --python "$@"; }
 
+# pip_install PYTHON ARGUMENT...: for torch, which is large. pip knows of the wheels and mirrors
+# that a site has configured.
+pip_install() { "$1" -m pip install --quiet --no-compile "${@:2}"; }
+
 # from_pyproject KEY...: prints the list under those keys, an item a line.
 from_pyproject() {
   "$VENV/bin/python" - "$@" <<'PY'
@@ -57,9 +61,8 @@ ensure_torch() {
   ensure_uv
   "$VENV/bin/python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' &&
     return
-  # With pip, which knows of the wheels and mirrors that a site has configured: torch is large.
   say "Installing torch"
-  "$VENV/bin/python" -m pip install --quiet --no-compile "torch==2.13.0"
+  pip_install "$VENV/bin/python" "torch==2.13.0"
 }
 
 # set_up EXTRAS: brings .venv up to date with the source, and puts it first on PATH.

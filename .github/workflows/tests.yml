@@ -32,6 +32,18 @@ jobs:
       - run: scripts/test
       - run: scripts/gpu-compile 12 13
 
+  mock-gpu:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: scripts/mock-gpu
+        env:
+          PIP_NO_CACHE_DIR: "1" # The runner's disk has room for the CUDA wheels only once.
+
   stack:
     strategy:
       fail-fast: false

@@ -1,0 +1,32 @@
+name: Weekly
+
+# The suites that are too long for every change. They find what a new release of a library breaks.
+on:
+  schedule:
+    - cron: "43 3 * * 0"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  suite:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - name: derivatives of every operator
+            command: TORCH2JAX_SWEEP=1 scripts/test tests/test_operators.py
+          - name: fusion of every operator
+            command: TORCH2JAX_TEST_OPERATORS=all scripts/test tests/fusion/test_sweep.py
+          - name: real libraries
+            command: scripts/libraries
+    name: ${{ matrix.name }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: ${{ matrix.command }}
