@@ -8,10 +8,6 @@ import re
 # The reason -> "file::function", or "file::function[words]" for the cases with those words in their
 # id. Files are relative to tests/.
 SKIPS = {
-    "XLA's kernels are interpreted, and these are too large": [
-        "cuda/test_gpu_hardware.py::test_torch_waits_for_a_slow_producer",
-        "test_memory.py::test_a_wrapper_may_be_dropped_while_its_call_is_queued",
-    ],
     "it has no sparse tensors": ["test_calls.py::test_any_result_layout[sparse]"],
     "it has no cuSOLVER, which JAX's side of the comparison needs": [
         "test_calls.py::test_cholesky_of_an_input_plus_a_closed_over_tensor",
