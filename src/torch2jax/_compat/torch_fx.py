@@ -1,0 +1,234 @@
+"""The private torch API that capturing a graph of ATen operators needs."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch.distributions import Distribution
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+aten: Any = torch.ops.aten
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+FakeTensor = fake_tensor.FakeTensor
+DEVICE_QUERY = torch.ops.prim.device.default
+# What an operator raises on fake tensors when its result, or its result's shape, depends on data.
+NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+def operator(name: str) -> Any:
+    """The operator that `operator_name` calls `name`."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+@functools.cache
+def operator_name(op: Any) -> str:
+    """Such as "sin", "add.Tensor", or "torchvision::nms" for one from outside ATen."""
+    return op.name().removeprefix("aten::")
+
+
+# Fake tensors
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Inside, this thread's factory functions make tensors that have no data."""
+    mode = fake_tensor.FakeTensorMode()
+    mode._allow_unsafe_data_ptr_access = False  # Or an extension would read from null.
+    thread = threading.get_ident()
+
+    def from_other_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    # torch logs a long traceback for each operator that fails on fake tensors.
+    logger = logging.getLogger(fake_tensor.__name__)
+    logger.addFilter(from_other_thread)
+    try:
+        with _python_dispatch._disable_current_modes(), mode:
+            yield
+    finally:
+        logger.removeFilter(from_other_thread)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
+        yield
+
+
+def handles_own_operators(kind: type) -> bool:
+    """Whether a subclass of Tensor turns operators into ones on the tensors that it wraps."""
+    inherited = kind.__torch_dispatch__ is Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    disabled = kind.__torch_dispatch__ is _C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+    return not (inherited or disabled or issubclass(kind, FakeTensor))
+
+
+def in_backward_pass() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def assert_on_device(condition: Tensor) -> None:
+    """An assertion that is an operator, where Python's would be a branch."""
+    torch._assert_async(condition.all())
+
+
+# Schemas
+
+
+@functools.cache
+def parameters(op: Any) -> dict[str, Any]:
+    """An operator's parameters in order, each with its default."""
+    return {a.name: a.default_value for a in op._schema.arguments}
+
+
+def named_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    defaults = parameters(op)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@functools.cache
+def written_parameters(op: Any) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+
+
+@functools.cache
+def returned_parameters(op: Any) -> tuple[str | None, ...]:
+    """For each result, the parameter that it is, or None if it is a new tensor."""
+    aliased = [a for a in op._schema.arguments if a.alias_info]
+    names = {frozenset(a.alias_info.before_set): a.name for a in aliased}
+    returns = op._schema.returns
+    return tuple(
+        names.get(frozenset(r.alias_info.before_set)) if r.alias_info else None for r in returns
+    )
+
+
+def changes_only_metadata(op: Any) -> bool:
+    """True for `squeeze_`, `resize_` and their like."""
+    return torch.Tag.inplace_view in op.tags
+
+
+@functools.cache
+def functional_variant(op: Any) -> Any:
+    """The operator that returns what `op` writes to `self` or to `out=`, or None."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+
+    has_out = any(a.is_out for a in op._schema.arguments)
+    if op.namespace != "aten" or not (has_out or written_parameters(op) == ("self",)):
+        return None
+    name = op.overloadpacket.__name__
+    stem = "__" + name.removeprefix("__i") if name.startswith("__i") else name.removesuffix("_")
+    for packet in (getattr(aten, stem, None), getattr(aten, stem + "_functional", None)):
+        for overload in packet.overloads() if packet else ():
+            candidate = getattr(packet, overload)
+            same = not candidate._schema.is_mutable and inputs(candidate) == inputs(op)
+            if same and _C._dispatch_has_kernel(candidate.name()):
+                return candidate
+    return None
+
+
+def draws_random_numbers(op: Any, named: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in op.name():
+        return False
+    switched_off = named.get("train") is False or named.get("training") is False
+    return not switched_off and named.get("dropout_p") != 0
+
+
+# Operators in terms of others
+
+
+def _has_kernel(op: Any, key: str) -> bool:
+    name = op.name()
+    return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def _kernel(op: Any, key: str) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, _C._dispatch_key_parse(key))
+
+
+@functools.cache
+def implicit_kernel(op: Any) -> Callable[..., Any] | None:
+    """The definition of an operator that autograd takes apart, unless inference mode is on."""
+    if _has_kernel(op, "CompositeImplicitAutograd") and not _has_kernel(op, "CPU"):
+        return _kernel(op, "CompositeImplicitAutograd")
+    return None
+
+
+def explicit_kernel(op: Any) -> Callable[..., Any] | None:
+    """The kernel that all devices share. Many of these only call other operators."""
+    for key in ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+        if _has_kernel(op, key):
+            return _kernel(op, key)
+    return None
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """torch's Python definition of `op` in terms of other operators."""
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    return torch._decomp.decomposition_table.get(op)
+
+
+# Settings
+
+
+def matmul_precision() -> str:
+    """One of "highest", "high" and "medium"."""
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # From torch 2.9 it refuses once the newer setting has been used.
+        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+
+
+def convolution_precision() -> str:
+    cudnn: Any = torch.backends.cudnn
+    tf32 = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+    return "high" if tf32 else "highest"
+
+
+class _ValidationSwitch:
+    """Stands in for `Distribution._validate_args`, and reads False on the threads that ask."""
+
+    def __init__(self, default: bool) -> None:
+        self.default = default
+
+    def __get__(self, instance: Any, owner: Any = None) -> bool:
+        if threading.get_ident() in _unvalidated_threads:
+            return False
+        if instance is None:
+            return self.default
+        return vars(instance).get("_validate_args", self.default)
+
+    def __set__(self, instance: Any, value: bool) -> None:
+        vars(instance)["_validate_args"] = value
+
+
+_unvalidated_threads: list[int] = []
+_validation_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def distributions_unvalidated() -> Iterator[None]:
+    """Turns off the argument checks of `torch.distributions`, for this thread alone."""
+    with _validation_lock:
+        current = vars(Distribution)["_validate_args"]
+        if not isinstance(current, _ValidationSwitch):
+            Distribution._validate_args = _ValidationSwitch(current)  # type: ignore[assignment]
+        _unvalidated_threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _validation_lock:
+            _unvalidated_threads.remove(threading.get_ident())
+            current = vars(Distribution)["_validate_args"]
+            if not _unvalidated_threads and isinstance(current, _ValidationSwitch):
+                Distribution._validate_args = current.default

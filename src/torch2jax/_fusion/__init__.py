@@ -1,0 +1,1 @@
+"""Turns torch code, its autograd included, into JAX operations that XLA can fuse."""

@@ -1,0 +1,134 @@
+"""Traces a torch function to a graph of ATen operators."""
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._compat import torch_fx as compat
+from .emit import has_rule
+from .graph import Graph, Node, Value, flatten, needed_for, replace
+from .recorder import Recorder
+from .untraceable import Untraceable
+
+# Operators with no decomposition in Python, whose C++ kernel only calls other operators.
+_SPELLED_OUT_IN_CPP = {
+    *("_trilinear", "linalg_pinv.atol_rtol_tensor", "select_copy.int", "slice_copy.Tensor"),
+    *("split_copy.Tensor", "detach_copy", "_reshape_copy", "view_as_real_copy"),
+    *("view_as_complex_copy", "lift_fresh_copy", "_stack"),
+}
+# These reach a tensor's memory with no operator, so the recorder would not see them.
+_READERS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(eq=False)
+class Captured(Graph):
+    """`constants` has the tensors that the function closes over and needs, each once."""
+
+    constants: dict[Value, Tensor]
+
+
+def capture(function: Callable[..., Sequence[Tensor]], example_types: Sequence[Any]) -> Captured:
+    """The graph of `function(*tensors)`, with no dead code.
+
+    Each example type has a `shape` and a torch `dtype`. The function gets CPU tensors without data,
+    which it may write to. It raises `Untraceable` if the graph would depend on their values, or if
+    the function has an effect that a graph would lose.
+    """
+    with compat.distributions_unvalidated():
+        captured = _trace(function, [Value.like(example) for example in example_types])
+    _decompose(captured, {})
+    return captured
+
+
+class _Guard(TorchFunctionMode):
+    """Deals with what happens above the dispatcher.
+
+    While any such mode is on, torch's transformer layers also keep off their opaque fast path.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READERS and not (
+            func is Tensor.tolist and isinstance(args[0], compat.FakeTensor)
+        ):
+            raise self._recorder.refuse(f"takes a tensor's values out of torch, by {func.__name__}")
+        if func == _SET_DATA:
+            raise self._recorder.refuse("assigns to a tensor's .data")
+        result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.one_hot:  # It skips its range check for fake tensors.
+            compat.assert_on_device(result.any(-1))
+        return result
+
+
+def _trace(function: Callable[..., Any], inputs: list[Value]) -> Captured:
+    with compat.fake_tensors():
+        recorder = Recorder()
+        tensors = [recorder.new_tensor(value) for value in inputs]
+        try:
+            with recorder, _Guard(recorder):
+                results = flatten(function(*tensors))
+            outputs = replace(results, Tensor, recorder.read)
+        except Exception as error:
+            stack = traceback.extract_tb(error.__traceback__)
+            reason = f"raises {type(error).__name__} on tensors without data ({error})"
+            reason = error.reason if isinstance(error, Untraceable) else reason
+            raise recorder.refusal or Untraceable.at(reason, stack) from error
+        finally:
+            recorder.restore_gradients()
+    if recorder.refusal is not None:
+        raise recorder.refusal
+    nodes, values = needed_for(recorder.nodes, outputs, checks=True)
+    literals = {value: t for value, t in recorder.literals.items() if value in values}
+    constants = {value: t for value, t in recorder.constants.items() if value in values}
+    return Captured(inputs, nodes, outputs, literals, constants)
+
+
+def _decompose(graph: Graph, known: dict[str, Graph | None], open_ops: tuple = ()) -> None:
+    """Gives `parts` to each node that has no rule, if all of the parts then have one.
+
+    Otherwise the node stays whole, and torch's own kernel can run it. Decomposing after the trace
+    means that only live nodes are, and that a decomposition's strides and aliases reach no one.
+    """
+    for node in graph.nodes:
+        if has_rule(node) or node.op in open_ops or compat.written_parameters(node.op):
+            continue
+        key = repr((node.op, node.args, node.kwargs))
+        if key not in known:
+            parts = _trace_decomposition(node)
+            if parts is not None:
+                _decompose(parts, known, (*open_ops, node.op))
+            known[key] = parts if parts and all(map(has_rule, parts.nodes)) else None
+        node.parts = known[key]
+
+
+def _trace_decomposition(node: Node) -> Graph | None:
+    in_cpp = node.name in _SPELLED_OUT_IN_CPP
+    definition = compat.explicit_kernel(node.op) if in_cpp else compat.decomposition(node.op)
+    if definition is None:
+        return None
+
+    def function(*tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        args, kwargs = replace((node.args, node.kwargs), Value, lambda _: next(remaining))
+        with torch.autocast("cpu", enabled=False):  # The node's operands are already cast.
+            return definition(*args, **kwargs)
+
+    try:
+        parts = _trace(function, [Value.like(operand) for operand in node.operands])
+    except Untraceable:
+        return None
+    if parts.constants or len(parts.outputs) != len(node.outputs):
+        return None
+    for wanted, given in zip(node.outputs, parts.outputs, strict=True):
+        if wanted is not None and not (isinstance(given, Value) and given.shape == wanted.shape):
+            return None
+    return parts

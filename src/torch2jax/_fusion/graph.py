@@ -1,0 +1,111 @@
+"""A graph of ATen operators in which nothing is written in place."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import torch_fx as compat
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """A tensor that never changes. It has no strides: a view is a value like any other."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def like(cls, tensor: Any) -> "Value":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+
+def replace(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """Maps over each `kind` in an operator's arguments or results."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, list):
+        return [replace(item, kind, function) for item in tree]
+    if isinstance(tree, tuple):
+        return tuple(replace(item, kind, function) for item in tree)
+    if isinstance(tree, dict):
+        return {name: replace(item, kind, function) for name, item in tree.items()}
+    return tree
+
+
+def find(tree: Any, kind: type) -> list:
+    found: list = []
+    replace(tree, kind, found.append)
+    return found
+
+
+def flatten(results: Any) -> list:
+    """An operator's results as a list. One that was not asked for stays in place, as None."""
+    if isinstance(results, list | tuple):
+        return [leaf for item in results for leaf in flatten(item)]
+    return [results]
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """One operator. `args` and `kwargs` are torch's, with a Value for each tensor.
+
+    Some operators that write in place have no functional form, such as a custom one with
+    `mutates_args`. The last outputs of their nodes are the new values of what they write.
+    """
+
+    op: Any
+    args: tuple
+    kwargs: dict[str, Any]
+    outputs: list[Value | None]
+    ordinal: int | None = None  # How many random draws precede this one, if it is a draw.
+    parts: "Graph | None" = None  # A decomposition with the node's `operands` as its inputs.
+
+    @property
+    def name(self) -> str:
+        return compat.operator_name(self.op)
+
+    @property
+    def operands(self) -> list[Value]:
+        """In order, with repeats."""
+        return find((self.args, self.kwargs), Value)
+
+    @property
+    def is_check(self) -> bool:
+        """An operator with no result is there for its effect, which is usually to raise."""
+        return not any(self.outputs)
+
+    def run_in_torch(self, tensors: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+        """The node's outputs. `tensors` must hold its operands, and none of them is written."""
+        named = compat.named_arguments(self.op, self.args, self.kwargs)
+        given = [*list(named)[: len(self.args)], *self.kwargs]
+        named = {name: replace(named[name], Value, tensors.__getitem__) for name in given}
+        written = [name for name in compat.written_parameters(self.op) if name in named]
+        named |= {name: replace(named[name], Tensor, Tensor.clone) for name in written}
+        args = list(named.values())[: len(self.args)]
+        results = self.op(*args, **{name: named[name] for name in self.kwargs})
+        results = flatten(results) + find([named[name] for name in written], Tensor)
+        pairs = zip(self.outputs, results, strict=True)
+        return {value: tensor for value, tensor in pairs if value is not None}
+
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]  # Each comes after those that it reads from.
+    outputs: list[Value | None]
+    literals: dict[Value, Tensor]  # Tensors that the function made from Python data.
+
+
+def needed_for(
+    nodes: Sequence[Node], wanted: Iterable[Value | None], checks: bool
+) -> tuple[list[Node], set[Value]]:
+    """The nodes, and all the values, that `wanted` depends on. With `checks`, those stay too."""
+    values, kept = {value for value in wanted if value is not None}, []
+    for node in reversed(nodes):
+        if (checks and node.is_check) or not values.isdisjoint(node.outputs):
+            kept.append(node)
+            values.update(node.operands)
+    return kept[::-1], values

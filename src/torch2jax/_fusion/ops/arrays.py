@@ -1,0 +1,122 @@
+"""Small helpers for dtypes and axes, which the families of rules share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from ..._base.dtypes import dtype_j2t, dtype_t2j
+
+PRECISIONS = {
+    "highest": lax.Precision.HIGHEST,
+    "high": lax.Precision.HIGH,  # TF32 on a GPU, and three bfloat16 passes on a TPU.
+    "medium": lax.Precision.DEFAULT,
+}
+
+
+def is_float(x: Any) -> bool:
+    """`x` is an array or a dtype, here and below."""
+    return jnp.issubdtype(getattr(x, "dtype", x), jnp.floating)
+
+
+def is_complex(x: Any) -> bool:
+    return jnp.issubdtype(getattr(x, "dtype", x), jnp.complexfloating)
+
+
+def is_integer(x: Any) -> bool:
+    return jnp.issubdtype(getattr(x, "dtype", x), jnp.integer)
+
+
+def is_bool(x: Any) -> bool:
+    return getattr(x, "dtype", x) == np.bool_
+
+
+def compute_dtype(dtype: np.dtype) -> np.dtype:
+    """torch's kernels compute in float32 for anything narrower, and round once at the end."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 and is_float(dtype) else dtype
+
+
+def widened(x: Array) -> Array:
+    return cast(x, compute_dtype(x.dtype))
+
+
+def cast(x: Any, dtype: Any) -> Array:
+    """An array or a number in `dtype`, converted as torch does."""
+    dtype = np.dtype(dtype)
+    if not isinstance(x, Array):
+        with np.errstate(over="ignore", invalid="ignore"):
+            return jnp.asarray(np.asarray(x).astype(dtype, copy=False))
+    if x.dtype == dtype and not getattr(x, "weak_type", False):
+        return x
+    if is_bool(dtype):
+        return x != 0
+    if is_complex(x) and not is_complex(dtype):
+        x = lax.real(x)
+    if is_float(x) and is_integer(dtype) and dtype.itemsize < 4:
+        x = lax.convert_element_type(x, np.int32)  # From here it wraps around. XLA would saturate.
+    return lax.convert_element_type(x, dtype)
+
+
+def common_dtype(a: Any, b: Any) -> np.dtype:
+    """torch's type promotion, in which numbers and then 0-d tensors count for less."""
+
+    def example(x: Any) -> Any:
+        if isinstance(x, Array):
+            return torch.empty((0,) if x.ndim else (), dtype=dtype_j2t(x.dtype), device="cpu")
+        return x
+
+    if isinstance(a, Array) and isinstance(b, Array) and a.dtype == b.dtype:
+        return a.dtype
+    return dtype_t2j(torch.result_type(example(a), example(b)))
+
+
+def conj(x: Array) -> Array:
+    return lax.conj(x) if is_complex(x) else x
+
+
+def axis_of(x: Any, dim: int) -> int:
+    """torch lets a 0-d tensor be indexed along dimension 0 or -1."""
+    return dim % max(x.ndim, 1)
+
+
+def axes_of(x: Array, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+    """The axes of a reduction. For most operators, naming none means all of them."""
+    dims = [dims] if isinstance(dims, int) else dims
+    if not dims or x.ndim == 0:
+        return tuple(range(x.ndim))
+    return tuple(sorted(dim % x.ndim for dim in dims))
+
+
+def along(vector: Any, axis: int, ndim: int) -> Any:
+    """A vector, shaped to broadcast along one axis of an array."""
+    return vector.reshape([vector.size if k == axis else 1 for k in range(ndim)])
+
+
+def positions(shape: Sequence[int], axis: int) -> Array:
+    """Each element's index along `axis`."""
+    return lax.broadcasted_iota(index_dtype(shape[axis]), tuple(shape), axis % len(shape))
+
+
+def index_dtype(size: int) -> Any:
+    """64-bit integers are slow on accelerators, so they are for the axes that need them."""
+    return np.int32 if size < 2**31 else np.int64
+
+
+def per_axis(values: Sequence[int], count: int) -> tuple[int, ...]:
+    """A stride, a padding or the like, where one number may stand for all axes."""
+    return tuple(values) * count if len(values) == 1 else tuple(values)
+
+
+def lowest(dtype: Any) -> Any:
+    if is_bool(dtype):
+        return np.False_
+    return np.array(-np.inf if is_float(dtype) else np.iinfo(dtype).min, dtype)
+
+
+def highest(dtype: Any) -> Any:
+    if is_bool(dtype):
+        return np.True_
+    return np.array(np.inf if is_float(dtype) else np.iinfo(dtype).max, dtype)

@@ -1,0 +1,302 @@
+"""Gathers and scatters.
+
+XLA clamps or drops an index that is out of range, where torch raises. So each rule requires that
+its indices are in range. Only Python-style indexing, `take`, `put` and `index_fill` let them be
+negative.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from .arrays import (
+    axis_of,
+    cast,
+    highest,
+    index_dtype,
+    is_bool,
+    is_integer,
+    lowest,
+    positions,
+)
+from .table import Op, rule
+
+
+def checked(op: Op, index: Array, size: int, negative: bool = False) -> Array:
+    """`index`, made safe to use on an axis of `size`."""
+    index = index if index.dtype.itemsize >= 4 else cast(index, np.int32)
+    op.require((index >= (-size if negative else 0)) & (index < size))
+    index = cast(index, index_dtype(size))
+    return jnp.where(index < 0, index + size, index) if negative else index
+
+
+def _get(op: Op, x: Array, where: Any) -> Array:
+    if x.size == 0:
+        return jnp.zeros(op.shape, x.dtype)
+    return x.at[where].get(mode="clip", wrap_negative_indices=False).reshape(op.shape)
+
+
+def _combine(x: Array, where: Any, values: Array, how: str) -> Array:
+    """Scatters `values` into `x`. `how` is the name of a method of `x.at[...]`."""
+    if x.size == 0 or values.size == 0:
+        return x
+    if is_bool(x):
+        how = {"add": "max", "multiply": "min"}.get(how, how)
+    return getattr(x.at[where], how)(
+        cast(values, x.dtype), mode="drop", wrap_negative_indices=False
+    )
+
+
+def _on_axis(op: Op, x: Array, dim: int, index: Array, negative: bool = False) -> tuple:
+    axis = axis_of(x, dim)
+    return (*[slice(None)] * axis, checked(op, index.reshape(-1), x.shape[axis], negative))
+
+
+# Python-style indexing
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (np.bool_, np.uint8)
+
+
+def _subscript(op: Op, x: Array, indices: Sequence[Array | None]) -> tuple:
+    used = math.prod(jnp.broadcast_shapes(*(i.shape for i in indices if i is not None))) > 0
+    subscript: list[Any] = []
+    for size, index in zip(x.shape, indices, strict=False):
+        if index is None:
+            subscript.append(slice(None))
+        else:
+            subscript.append(checked(op, index, size, negative=True) if used else index)
+    return tuple(subscript)
+
+
+@rule("index.Tensor _unsafe_index.Tensor", complex_too=True)
+def _index(op: Op, x: Array, indices: Sequence[Array | None]) -> Array:
+    return _get(op, x, _subscript(op, x, indices))
+
+
+def _at_most_a_lone_mask(named: dict[str, Any]) -> bool:
+    dtypes = [index.dtype for index in named["indices"] if index is not None]
+    return len(dtypes) == 1 or not {torch.bool, torch.uint8} & set(dtypes)
+
+
+@rule("index_put _unsafe_index_put _index_put_impl", complex_too=True, when=_at_most_a_lone_mask)
+def _index_put(
+    op: Op, x: Array, indices: Sequence[Any], values: Array, accumulate: bool, *_: Any
+) -> Array:
+    if accumulate:
+        x, values = op.promote(x), op.promote(values)
+    for axis, index in enumerate(indices):
+        if _is_mask(index):
+            return _put_by_mask(op, x, axis, index != 0, cast(values, x.dtype), accumulate)
+    while values.ndim and values.shape[0] == 1:  # torch allows more of these than JAX does.
+        values = values[0]
+    return _combine(x, _subscript(op, x, indices), values, "add" if accumulate else "set")
+
+
+def _put_by_mask(
+    op: Op, x: Array, axis: int, mask: Array, values: Array, accumulate: bool
+) -> Array:
+    """In `x[mask]` the mask's axes become one, with a row for each True."""
+    trailing = x.ndim - axis - mask.ndim
+    rank = axis + 1 + trailing
+    values = values.reshape(((1,) * rank + values.shape)[-rank:])
+    rows = values.shape[axis]
+    if rows == 1:
+        values = values.reshape(values.shape[:axis] + (1,) * mask.ndim + values.shape[axis + 1 :])
+    else:
+        op.require(mask.sum() == rows)
+        if rows == 0:
+            return x
+        row = jnp.cumsum(mask.reshape(-1), dtype=index_dtype(mask.size)).reshape(mask.shape) - 1
+        values = jnp.take(values, row, axis, mode="clip")
+    return jnp.where(
+        mask.reshape(mask.shape + (1,) * trailing), x + values if accumulate else values, x
+    )
+
+
+@rule("masked_scatter", complex_too=True)
+def _masked_scatter(op: Op, x: Array, mask: Array, source: Array) -> Array:
+    mask = jnp.broadcast_to(mask, op.shape)
+    op.require(mask.sum() <= source.size)
+    if source.size == 0:
+        return jnp.broadcast_to(x, op.shape)
+    place = jnp.cumsum(mask.reshape(-1), dtype=index_dtype(mask.size)).reshape(op.shape) - 1
+    return jnp.where(mask, jnp.take(source.reshape(-1), place, mode="clip"), x)
+
+
+@rule("masked_scatter_backward", complex_too=True)
+def _masked_scatter_backward(op: Op, grad: Array, mask: Array, shape: Any) -> Array:
+    mask, size = jnp.broadcast_to(mask, grad.shape).reshape(-1), math.prod(shape)
+    place = jnp.where(mask, jnp.cumsum(mask) - 1, size)
+    return _combine(jnp.zeros(size, grad.dtype), place, grad.reshape(-1), "set").reshape(shape)
+
+
+@rule("take", complex_too=True)
+def _take(op: Op, x: Array, index: Array) -> Array:
+    return _get(op, x.reshape(-1), checked(op, index, x.size, negative=True))
+
+
+@rule("put", complex_too=True)
+def _put(op: Op, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
+    where = checked(op, index.reshape(-1), x.size, negative=True)
+    how = "add" if accumulate else "set"
+    return _combine(x.reshape(-1), where, source.reshape(-1), how).reshape(op.shape)
+
+
+# Whole slices along one axis
+
+
+@rule("index_select", complex_too=True)
+def _index_select(op: Op, x: Array, dim: int, index: Array) -> Array:
+    x = jnp.atleast_1d(x)
+    return _get(op, x, _on_axis(op, x, dim, index))
+
+
+@rule("embedding", complex_too=True)
+def _embedding(op: Op, table: Array, index: Array, *_: Any) -> Array:
+    return _get(op, table, checked(op, index, len(table)))
+
+
+@rule("embedding_dense_backward", complex_too=True, widen=True)
+def _embedding_backward(
+    op: Op, grad: Array, index: Array, rows: int, padding: int, by_frequency: bool
+) -> Array:
+    index = checked(op, index, rows)
+    if by_frequency:
+        counts = _combine(
+            jnp.zeros(rows, grad.dtype), index, jnp.ones(index.shape, grad.dtype), "add"
+        )
+        grad = grad / counts[index][..., None]
+    if padding >= 0:
+        index = jnp.where(index == padding, rows, index)
+    return _combine(jnp.zeros(op.shape, grad.dtype), index, grad, "add")
+
+
+@rule("index_add", complex_too=True, widen=True)
+def _index_add(op: Op, x: Array, dim: int, index: Array, source: Array, alpha: Any) -> Array:
+    x, source = jnp.atleast_1d(x), source if alpha == 1 else source * op.promote(alpha)
+    return _combine(x, _on_axis(op, x, dim, index), source, "add").reshape(op.shape)
+
+
+@rule("index_copy index_fill.int_Scalar index_fill.int_Tensor", complex_too=True)
+def _index_set(op: Op, x: Array, dim: int, index: Array, source: Any) -> Array:
+    x = jnp.atleast_1d(x)
+    where = _on_axis(op, x, dim, index, negative=op.node.name != "index_copy")
+    return _combine(x, where, cast(source, x.dtype), "set").reshape(op.shape)
+
+
+@rule("index_reduce", widen=True)
+def _index_reduce(
+    op: Op, x: Array, dim: int, index: Array, source: Array, how: str, keep: bool
+) -> Array:
+    x = jnp.atleast_1d(x)
+    return _reduce_into(x, _on_axis(op, x, dim, index), source, how, keep).reshape(op.shape)
+
+
+def _reduce_into(x: Array, where: Any, source: Array, how: str, include_self: bool) -> Array:
+    if how in ("amax", "amin"):
+        method, identity = ("max", lowest(x.dtype)) if how == "amax" else ("min", highest(x.dtype))
+    else:
+        method, identity = ("multiply", 1) if how == "prod" else ("add", 0)
+    if not include_self:
+        x = _combine(x, where, jnp.full(source.shape, identity, x.dtype), "set")
+    result = _combine(x, where, source, method)
+    if how != "mean":
+        return result
+    counts = jnp.full(x.shape, int(include_self), np.int32)
+    counts = cast(
+        jnp.maximum(_combine(counts, where, jnp.ones(source.shape, np.int32), "add"), 1), x.dtype
+    )
+    return result // counts if is_integer(x) else result / counts
+
+
+# Single elements along one axis
+
+
+def gather(x: Array, axis: int, index: Array) -> Array:
+    """The other axes are batch axes to XLA, which can then partition them."""
+    return jnp.take_along_axis(x, index, axis, mode="clip")
+
+
+def scatter_add(x: Array, axis: int, index: Array, source: Array) -> Array:
+    return _scatter_along(x, axis, index, source, "add")
+
+
+def scatter_set(x: Array, axis: int, index: Array, source: Array) -> Array:
+    return _scatter_along(x, axis, index, source, "set")
+
+
+def _scatter_along(x: Array, axis: int, index: Array, source: Array, how: str) -> Array:
+    """`index` and `source` have the shape of `x`, except along `axis`."""
+    if index.size == 0 or x.size == 0:
+        return x
+    if is_bool(x):
+        how = {"add": "max", "multiply": "min"}.get(how, how)
+    others = tuple(k for k in range(x.ndim) if k != axis)
+    numbers = lax.ScatterDimensionNumbers((), (axis,), (axis,), others, others)
+    scatter: Any = {
+        "set": lax.scatter,
+        "add": lax.scatter_add,
+        "multiply": lax.scatter_mul,
+        "max": lax.scatter_max,
+        "min": lax.scatter_min,
+    }[how]
+    return scatter(x, index[..., None], cast(source, x.dtype), numbers, mode="drop")
+
+
+def _covered(x: Array, axis: int, index: Array) -> Array:
+    """The index may be smaller than the tensor along the other axes, and then covers a corner."""
+    sizes = [x.shape[k] if k == axis else index.shape[k] for k in range(x.ndim)]
+    return lax.slice(x, [0] * x.ndim, sizes)
+
+
+@rule("gather", complex_too=True)
+def _gather(op: Op, x: Array, dim: int, index: Array, *_: Any) -> Array:
+    if index.size == 0:
+        return jnp.zeros(op.shape, x.dtype)
+    x, index = jnp.atleast_1d(x), jnp.atleast_1d(index)
+    axis = axis_of(x, dim)
+    return gather(_covered(x, axis, index), axis, checked(op, index, x.shape[axis])).reshape(
+        op.shape
+    )
+
+
+@rule(
+    "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add scatter_reduce.two",
+    complex_too=True,
+    widen=True,
+)
+def _scatter(
+    op: Op, x: Array, dim: int, index: Array, source: Any, how: str = "set", keep: bool = True
+) -> Array:
+    if index.size == 0:
+        return x
+    x, index = jnp.atleast_1d(x), jnp.atleast_1d(index)
+    axis = axis_of(x, dim)
+    index = checked(op, index, x.shape[axis])
+    if isinstance(source, Array):
+        source = lax.slice(jnp.atleast_1d(source), [0] * x.ndim, index.shape)
+    else:
+        source = jnp.broadcast_to(cast(source, x.dtype), index.shape)
+    corner = _covered(x, axis, index)
+    if op.node.name == "scatter_reduce.two":
+        where = tuple(index if k == axis else positions(index.shape, k) for k in range(x.ndim))
+        corner = _reduce_into(corner, where, source, how, keep)
+    else:
+        how = "add" if op.node.name == "scatter_add" else how
+        corner = _scatter_along(corner, axis, index, source, how)
+    if corner.shape != x.shape:
+        corner = lax.dynamic_update_slice(x, corner, [0] * x.ndim)
+    return corner.reshape(op.shape)
+
+
+@rule("repeat_interleave.Tensor")
+def _repeat_interleave(op: Op, repeats: Array, total: int) -> Array:
+    op.require(jnp.all(repeats >= 0) & (repeats.sum() == total))
+    return jnp.repeat(jnp.arange(len(repeats)), repeats, total_repeat_length=total)

@@ -1,0 +1,248 @@
+"""Factorisations and solvers.
+
+torch reports a failure in an `info` tensor, which a separate operator then checks. Its pivots count
+from 1, and JAX's from 0.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .arrays import cast, conj, positions
+from .matmul import product
+from .table import Op, rule
+
+
+def linalg(names: str, when: Any = None) -> Any:
+    """Empty matrices are left to torch, since several of JAX's routines refuse them."""
+
+    def applies(named: dict[str, Any]) -> bool:
+        shapes = [value.shape for value in named.values() if hasattr(value, "shape")]
+        return all(map(math.prod, shapes)) and (when is None or when(named))
+
+    return rule(names, complex_too=True, widen=True, when=applies)
+
+
+def _adjoint(x: Array) -> Array:
+    return conj(x.mT)
+
+
+def _diagonal(x: Array) -> Array:
+    """A masked sum, which XLA fuses with its neighbours more readily than a gather."""
+    size = min(x.shape[-2:])
+    on_diagonal = positions((size, size), 0) == positions((size, size), 1)
+    return jnp.where(on_diagonal, x[..., :size, :size], 0).sum(-1)
+
+
+def _identity_like(x: Array) -> Array:
+    return jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
+
+
+def _triangular_solve(a: Array, b: Array, left: bool = True, **options: bool) -> Array:
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    return lax.linalg.triangular_solve(a, b, left_side=left, **options)
+
+
+@rule("_linalg_check_errors")
+def _check_errors(op: Op, info: Array, *_: Any) -> None:
+    op.require(info == 0)
+
+
+# Triangular matrices
+
+
+@linalg("linalg_solve_triangular")
+def _solve_triangular(op: Op, a: Array, b: Array, upper: bool, left: bool, unit: bool) -> Array:
+    return _triangular_solve(a, b, left, lower=not upper, unit_diagonal=unit)
+
+
+@linalg("triangular_solve")
+def _old_triangular_solve(
+    op: Op, b: Array, a: Array, upper: bool, transpose: bool, unit: bool
+) -> Any:
+    x = _triangular_solve(a, b, lower=not upper, transpose_a=transpose, unit_diagonal=unit)
+    return x, jnp.broadcast_to(a, op.shapes[1])
+
+
+@linalg("linalg_cholesky_ex")
+def _cholesky(op: Op, a: Array, upper: bool, check: bool) -> tuple[Array, Array]:
+    """torch's `info` is the order of the first minor that fails. JAX knows only of the whole."""
+    lower = lax.linalg.cholesky(_adjoint(a) if upper else a, symmetrize_input=False)
+    failed = jnp.isnan(lower[..., -1, -1])
+    if check:
+        op.require(~failed)
+    return _adjoint(lower) if upper else lower, jnp.where(failed, a.shape[-1], 0)
+
+
+linalg("cholesky")(lambda op, a, upper: _cholesky(op, a, upper, True)[0])
+
+
+@linalg("cholesky_solve")
+def _cholesky_solve(op: Op, b: Array, factor: Array, upper: bool) -> Array:
+    lower = _adjoint(factor) if upper else factor
+    halfway = _triangular_solve(lower, b, lower=True)
+    return _triangular_solve(lower, halfway, lower=True, transpose_a=True, conjugate_a=True)
+
+
+@linalg("cholesky_inverse")
+def _cholesky_inverse(op: Op, factor: Array, upper: bool) -> Array:
+    op.require(_diagonal(factor) != 0)
+    return _cholesky_solve(op, _identity_like(factor), factor, upper)
+
+
+# LU
+
+
+def _pivoted(named: dict[str, Any]) -> bool:
+    return named["pivot"]
+
+
+@linalg("linalg_lu_factor_ex", when=_pivoted)
+def _lu_factor(
+    op: Op, a: Array, pivot: bool = True, check: bool = False
+) -> tuple[Array, Array, Array]:
+    lu, pivots, _ = lax.linalg.lu(a)
+    zero = _diagonal(lu) == 0
+    if check:
+        op.require(~zero)
+    return lu, pivots + 1, jnp.where(zero.any(-1), jnp.argmax(zero, -1) + 1, 0)
+
+
+def _permutation(pivots: Array, rows: int) -> Array:
+    return lax.linalg.lu_pivots_to_permutation(cast(pivots, np.int32) - 1, rows)
+
+
+def _solved_by_lu(lu: Array, pivots: Array, b: Array, left: bool, adjoint: bool) -> Array:
+    if not left:  # x a = b is aᴴ xᴴ = bᴴ.
+        return _adjoint(_solved_by_lu(lu, pivots, _adjoint(b), True, not adjoint))
+    batch = jnp.broadcast_shapes(lu.shape[:-2], b.shape[:-2])
+    b = jnp.broadcast_to(b, batch + b.shape[-2:])
+    order = _permutation(pivots, lu.shape[-1])
+    order = jnp.argsort(order, -1) if adjoint else order
+    rows = jnp.broadcast_to(order, b.shape[:-1])[..., None]
+    if adjoint:
+        flipped = {"transpose_a": True, "conjugate_a": True}
+        b = _triangular_solve(lu, b, lower=False, **flipped)
+        b = _triangular_solve(lu, b, lower=True, unit_diagonal=True, **flipped)
+        return jnp.take_along_axis(b, rows, -2, mode="clip")
+    b = jnp.take_along_axis(b, rows, -2, mode="clip")
+    return _triangular_solve(
+        lu, _triangular_solve(lu, b, lower=True, unit_diagonal=True), lower=False
+    )
+
+
+@linalg("linalg_lu_solve")
+def _lu_solve(op: Op, lu: Array, pivots: Array, b: Array, left: bool, adjoint: bool) -> Array:
+    op.require((pivots >= 1) & (pivots <= lu.shape[-1]))
+    return _solved_by_lu(lu, pivots, b, left, adjoint)
+
+
+@linalg("_linalg_solve_ex")
+def _solve(op: Op, a: Array, b: Array, left: bool, check: bool) -> tuple[Array, ...]:
+    lu, pivots, info = _lu_factor(op, a, check=check)
+    vectors = b.ndim == 1 or b.shape == a.shape[:-1]
+    x = _solved_by_lu(lu, pivots, b[..., None] if vectors else b, left, adjoint=False)
+    return x.reshape(op.shape), lu, pivots, info
+
+
+@linalg("linalg_inv_ex")
+def _inverse(op: Op, a: Array, check: bool) -> tuple[Array, Array]:
+    lu, pivots, info = _lu_factor(op, a, check=check)
+    return _solved_by_lu(lu, pivots, _identity_like(a), left=True, adjoint=False), info
+
+
+@linalg("lu_unpack")
+def _lu_unpack(
+    op: Op, lu: Array, pivots: Array, data: bool = True, permutation: bool = True
+) -> list[Array]:
+    rows, rank = lu.shape[-2], min(lu.shape[-2:])
+    p = lower = upper = jnp.zeros(0, lu.dtype)
+    if permutation:
+        p = _permutation(pivots, rows)[..., None, :] == jnp.arange(rows)[:, None]
+    if data:
+        lower = jnp.tril(lu[..., :rank], -1) + jnp.eye(rows, rank, dtype=lu.dtype)
+        upper = jnp.triu(lu[..., :rank, :])
+    return [p, lower, upper]
+
+
+linalg("linalg_lu", when=_pivoted)(lambda op, a, pivot: _lu_unpack(op, *_lu_factor(op, a)[:2]))
+
+
+def _permutation_sign(pivots: Array) -> Array:
+    swaps = jnp.sum(pivots != positions(pivots.shape, -1) + 1, -1, dtype=np.int32)
+    return 1 - 2 * (swaps % 2)
+
+
+@linalg("_linalg_det")
+def _determinant(op: Op, a: Array) -> tuple[Array, Array, Array]:
+    lu, pivots, _ = _lu_factor(op, a)
+    return _diagonal(lu).prod(-1) * cast(_permutation_sign(pivots), a.dtype), lu, pivots
+
+
+@linalg("_linalg_slogdet")
+def _log_determinant(op: Op, a: Array) -> tuple[Array, ...]:
+    lu, pivots, _ = _lu_factor(op, a)
+    diagonal = _diagonal(lu)
+    sign = jnp.sign(diagonal).prod(-1) * cast(_permutation_sign(pivots), a.dtype)
+    return sign, lax.log(jnp.abs(diagonal)).sum(-1), lu, pivots
+
+
+# Orthogonal factors. The sign of each vector is the solver's choice, and may differ from torch's.
+
+
+@linalg("linalg_qr")
+def _qr(op: Op, a: Array, mode: str) -> tuple[Array, Array]:
+    q, r = lax.linalg.qr(a, full_matrices=mode == "complete")
+    return jnp.zeros(0, a.dtype) if mode == "r" else q, r
+
+
+@linalg("geqrf")
+def _reflectors(op: Op, a: Array) -> tuple[Array, Array]:
+    transposed, scales = jnp.linalg.qr(a, mode="raw")
+    return transposed.mT, scales
+
+
+@linalg("linalg_householder_product")
+def _householder_product(op: Op, reflectors: Array, scales: Array) -> Array:
+    return lax.linalg.householder_product(reflectors, scales)
+
+
+@linalg("ormqr")
+def _apply_reflectors(
+    op: Op, reflectors: Array, scales: Array, x: Array, left: bool, transpose: bool
+) -> Array:
+    rows, columns = reflectors.shape[-2:]
+    padding = [(0, 0, 0)] * (reflectors.ndim - 1) + [(0, rows - columns, 0)]
+    q = lax.linalg.householder_product(lax.pad(reflectors, cast(0, x.dtype), padding), scales)
+    q = _adjoint(q) if transpose else q
+    return product(q, x) if left else product(x, q)
+
+
+@linalg("_linalg_svd")
+def _svd(op: Op, a: Array, full: bool, vectors: bool, *_: Any) -> Any:
+    finite = jnp.isfinite(a)
+    op.require(finite)
+    a = jnp.where(finite, a, 0)  # LAPACK may never return otherwise.
+    if vectors:
+        return lax.linalg.svd(a, full_matrices=full)
+    values = lax.linalg.svd(a, full_matrices=False, compute_uv=False)
+    return jnp.zeros(op.shapes[0]), values, jnp.zeros(op.shapes[2])
+
+
+@linalg("_linalg_eigh")
+def _eigh(op: Op, a: Array, triangle: str, wants_vectors: bool) -> tuple[Array, Array]:
+    lower = a if triangle.upper() == "L" else _adjoint(a)
+    hermitian = jnp.tril(lower) + _adjoint(jnp.tril(lower, -1))
+    vectors, values = lax.linalg.eigh(hermitian, symmetrize_input=False)
+    op.require(values == values)
+    return values, vectors if wants_vectors else jnp.zeros(op.shapes[1])
+
+
+@linalg("linalg_matrix_exp")
+def _matrix_exp(op: Op, a: Array) -> Array:
+    return jax.scipy.linalg.expm(a, max_squarings=48)

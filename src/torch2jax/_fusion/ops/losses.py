@@ -1,0 +1,137 @@
+"""Losses that check their arguments at run time, and distances. torch decomposes the others."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .arrays import cast, positions
+from .indexing import checked, gather
+from .reductions import norm
+from .table import Op, rule
+
+_NONE, _MEAN, _SUM = range(3)  # torch's numbers for `reduction=`.
+
+
+def _reduced(losses: Array, reduction: int) -> Array:
+    if reduction == _NONE:
+        return losses
+    return losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _classes(
+    op: Op, x: Array, target: Array, weight: Array | None, ignored: int
+) -> tuple[int, Array, Array, Array]:
+    """The class axis, and with that axis kept: the classes, their weights, and which count."""
+    axis = min(1, x.ndim - 1)
+    target = cast(target, np.int64).reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    counts = target != ignored
+    target = checked(op, jnp.where(counts, target, 0), x.shape[axis])
+    weights = cast(counts, x.dtype) if weight is None else jnp.where(counts, weight[target], 0)
+    return axis, target, weights, counts
+
+
+@rule("nll_loss_forward nll_loss2d_forward", widen=True)
+def _nll_loss(
+    op: Op, x: Array, target: Array, weight: Any, reduction: int, ignored: int
+) -> tuple[Array, Array]:
+    axis, target, weights, counts = _classes(op, x, target, weight, ignored)
+    losses = jnp.where(counts, -gather(x, axis, target) * weights, 0)
+    if reduction == _NONE and x.ndim > 1:
+        return losses.reshape(op.shape), jnp.zeros(())
+    total = weights.sum()
+    return losses.sum() / total if reduction == _MEAN else losses.sum(), total
+
+
+@rule("nll_loss_backward nll_loss2d_backward", widen=True)
+def _nll_loss_backward(
+    op: Op,
+    grad: Array,
+    x: Array,
+    target: Array,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    total: Array,
+) -> Array:
+    axis, target, weights, counts = _classes(op, x, target, weight, ignored)
+    grad = grad.reshape(target.shape) if grad.ndim else grad
+    grad = grad / total if reduction == _MEAN else grad
+    return jnp.where(counts & (positions(x.shape, axis) == target), -weights * grad, 0)
+
+
+def _require_probabilities(op: Op, x: Array, target: Array) -> None:
+    op.require((x >= 0) & (x <= 1))
+    op.require((target >= 0) & (target <= 1))
+
+
+@rule("binary_cross_entropy", widen=True)
+def _binary_cross_entropy(op: Op, x: Array, target: Array, weight: Any, reduction: int) -> Array:
+    _require_probabilities(op, x, target)
+    losses = (target - 1) * jnp.maximum(lax.log1p(-x), -100) - target * jnp.maximum(
+        lax.log(x), -100
+    )
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+@rule("binary_cross_entropy_backward", widen=True)
+def _binary_cross_entropy_backward(
+    op: Op, grad: Array, x: Array, target: Array, weight: Any, reduction: int
+) -> Array:
+    _require_probabilities(op, x, target)
+    grad = grad * (x - target) / jnp.maximum((1 - x) * x, float(np.float32(1e-12)))
+    grad = grad if weight is None else grad * weight
+    return grad / x.size if reduction == _MEAN else grad
+
+
+@rule("mse_loss")
+def _mse_loss(op: Op, x: Array, target: Array, reduction: int) -> Array:
+    return _reduced(jnp.square(op.promote(x) - op.promote(target)), reduction)
+
+
+@rule("mse_loss_backward", widen=True)
+def _mse_loss_backward(op: Op, grad: Array, x: Array, target: Array, reduction: int) -> Array:
+    return (x - target) * grad * (2 / max(x.size, 1) if reduction == _MEAN else 2)
+
+
+# Distances
+
+
+def _differences(a: Array, b: Array) -> Array:
+    return a[..., :, None, :] - b[..., None, :, :]
+
+
+def _distance_slopes(differences: Array, order: float, distances: Array) -> Array:
+    """How each distance moves with each difference. At a kink torch takes zero."""
+    signs, sizes, distances = jnp.sign(differences), jnp.abs(differences), distances[..., None]
+    if order in (0, 1):
+        return signs * order
+    if order == np.inf:
+        return jnp.where(sizes == distances, signs, 0)
+    return jnp.where(sizes == 0, 0, signs * (sizes / distances) ** (order - 1))
+
+
+@rule("_cdist_forward", widen=True)
+def _cdist(op: Op, a: Array, b: Array, order: float, mode: Any) -> Array:
+    return norm(_differences(a, b), order, (-1,))
+
+
+@rule("_cdist_backward", widen=True)
+def _cdist_backward(
+    op: Op, grad: Array, a: Array, b: Array, order: float, distances: Array
+) -> Array:
+    return jnp.sum(grad[..., None] * _distance_slopes(_differences(a, b), order, distances), -2)
+
+
+@rule("_pdist_forward", widen=True)
+def _pdist(op: Op, x: Array, order: float) -> Array:
+    first, second = np.triu_indices(len(x), 1)
+    return norm(x[first] - x[second], order, (-1,))
+
+
+@rule("_pdist_backward", widen=True)
+def _pdist_backward(op: Op, grad: Array, x: Array, order: float, distances: Array) -> Array:
+    first, second = np.triu_indices(len(x), 1)
+    pulls = grad[:, None] * _distance_slopes(x[first] - x[second], order, distances)
+    return jnp.zeros_like(x).at[first].add(pulls).at[second].add(-pulls)

@@ -1,0 +1,151 @@
+"""Reductions and running totals."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .arrays import axes_of, axis_of, cast, index_dtype, is_bool, positions, widened
+from .table import Op, rule
+
+
+def _reduction(
+    reduce: Callable[..., Array], names: str, whole: str = "", complex_too: bool = False
+) -> None:
+    """The operators in `names` take dimensions second, and those in `whole` take none."""
+
+    def over(op: Op, x: Array, dims: Any, *_: Any) -> Array:
+        return reduce(op.promote(x), axes_of(x, dims)).reshape(op.shape)
+
+    rule(names, complex_too=complex_too)(over)
+    rule(whole, complex_too=complex_too)(lambda op, x, *_: over(op, x, None))
+
+
+def _logsumexp(x: Array, axes: tuple[int, ...]) -> Array:
+    peak = jnp.max(x, axes, keepdims=True, initial=-np.inf)
+    peak = jnp.where(jnp.isinf(peak), 0, peak)
+    return lax.log(lax.exp(x - peak).sum(axes, keepdims=True)) + peak
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    return jnp.sum(x, axes, dtype=x.dtype)
+
+
+_reduction(_sum, "sum.dim_IntList", "sum", complex_too=True)
+_reduction(jnp.mean, "mean.dim", "mean", complex_too=True)
+_reduction(jnp.prod, "prod.dim_int", "prod", complex_too=True)
+_reduction(jnp.max, "amax", "max")
+_reduction(jnp.min, "amin", "min")
+_reduction(_logsumexp, "logsumexp")
+
+
+@rule("nansum")
+def _nansum(op: Op, x: Array, dims: Any, *_: Any) -> Array:
+    return _sum(op.promote(jnp.where(x != x, 0, x)), axes_of(x, dims)).reshape(op.shape)
+
+
+@rule("any any.dim any.dims all all.dim all.dims _is_any_true _is_all_true", complex_too=True)
+def _any_or_all(op: Op, x: Array, dims: Any = None, *_: Any) -> Array:
+    reduce = jnp.any if "any" in op.node.name else jnp.all
+    axes = () if dims in ([], ()) else axes_of(x, dims)  # For these, naming none means none.
+    return reduce(cast(x, np.bool_), axes).reshape(op.shape)
+
+
+@rule("count_nonzero count_nonzero.dim_IntList", complex_too=True)
+def _count_nonzero(op: Op, x: Array, dims: Any) -> Array:
+    return jnp.sum(x != 0, axes_of(x, dims))
+
+
+@rule("aminmax")
+def _aminmax(op: Op, x: Array, dim: int | None, keepdim: bool) -> list[Array]:
+    return [reduce(x, axes_of(x, dim)).reshape(op.shape) for reduce in (jnp.min, jnp.max)]
+
+
+@rule("argmax argmin")
+def _arg_extreme(op: Op, x: Array, dim: int | None, keepdim: bool) -> Array:
+    """In both libraries a NaN wins, and the first of equals does."""
+    search = lax.argmax if "max" in op.node.name else lax.argmin
+    x = x.reshape(-1) if dim is None or x.ndim == 0 else x
+    axis = axis_of(x, dim or 0)
+    return search(x, axis, index_dtype(x.shape[axis])).reshape(op.shape)
+
+
+@rule("max.dim min.dim")
+def _extreme(op: Op, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    reduce = jnp.max if "max" in op.node.name else jnp.min
+    return reduce(x, axes_of(x, dim)).reshape(op.shape), _arg_extreme(op, x, dim, keepdim)
+
+
+@rule(
+    "var.correction std.correction var_mean.correction std_mean.correction",
+    complex_too=True,
+    widen=True,
+)
+def _spread(op: Op, x: Array, dims: Any, correction: Any, keepdim: bool) -> list[Array]:
+    axes = axes_of(x, dims)
+    mean = jnp.mean(x, axes, keepdims=True)
+    freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
+    variance = jnp.sum(jnp.abs(x - mean) ** 2, axes) / max(freedom, 0)
+    spread = lax.sqrt(variance) if op.node.name.startswith("std") else variance
+    return [result.reshape(op.shape) for result in (spread, mean)[: len(op.shapes)]]
+
+
+def norm(x: Array, order: float, axes: tuple[int, ...]) -> Array:
+    size = jnp.abs(x)
+    if order == 0:
+        return cast(size != 0, size.dtype).sum(axes)
+    if order == 1:
+        return size.sum(axes)
+    if order == 2:
+        return lax.sqrt(jnp.sum(size * size, axes))
+    if order == math.inf:
+        return jnp.max(size, axes, initial=0)
+    if order == -math.inf:
+        return jnp.min(size, axes, initial=np.inf)
+    return jnp.sum(size ** float(order), axes) ** (1 / order)
+
+
+@rule("linalg_vector_norm", complex_too=True)
+def _vector_norm(op: Op, x: Array, order: float, dims: Any, *_: Any) -> Array:
+    x = cast(x, jnp.promote_types(x.dtype, op.compute_dtype))
+    return norm(x, order, axes_of(x, dims)).reshape(op.shape)
+
+
+# Running totals
+
+
+def _scan(names: str, scan: Callable[[Array, int], Array], complex_too: bool) -> None:
+    def scanned(op: Op, x: Array, dim: int, *_: Any) -> Array:
+        x = op.promote(x)
+        if x.size <= 1:
+            return x
+        return scan(cast(x, np.int64) if is_bool(x) else x, axis_of(x, dim))
+
+    rule(names, complex_too=complex_too)(scanned)
+
+
+_scan("cumsum", lax.cumsum, complex_too=True)
+_scan("cumprod", lax.cumprod, complex_too=True)
+_scan(
+    "logcumsumexp _logcumsumexp",
+    lambda x, axis: lax.associative_scan(jnp.logaddexp, x, axis=axis),
+    complex_too=False,
+)
+
+
+@rule("cummax cummin")
+def _running_extreme(op: Op, x: Array, dim: int) -> tuple[Array, Array]:
+    """Here the last of equals wins, and so does the last NaN."""
+    if x.size <= 1:
+        return x, jnp.zeros(x.shape, np.int32)
+    beats = jnp.greater_equal if op.node.name == "cummax" else jnp.less_equal
+
+    def combine(early: tuple[Array, Array], late: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = beats(late[0], early[0]) | (late[0] != late[0])
+        return jnp.where(wins, late[0], early[0]), jnp.where(wins, late[1], early[1])
+
+    axis = axis_of(x, dim)
+    return lax.associative_scan(combine, (widened(x), positions(x.shape, axis)), axis=axis)

@@ -1,0 +1,256 @@
+"""Views, their inverses, and other operators that only move elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .arrays import along, cast, positions
+from .table import Op, rule
+
+
+def moves(names: str) -> Any:
+    """Moving elements works for every dtype."""
+    return rule(names, complex_too=True)
+
+
+moves("alias detach clone lift_fresh lift prims::view_of")(lambda op, x, *_: x)
+moves("view _unsafe_view _reshape_alias unsqueeze squeeze squeeze.dim squeeze.dims")(
+    lambda op, x, *_: lax.reshape(x, op.shape)
+)
+moves("expand")(lambda op, x, *_: jnp.broadcast_to(x, op.shape))
+moves("copy")(lambda op, x, source, *_: jnp.broadcast_to(source, op.shape))
+moves("prims::broadcast_in_dim")(lambda op, x, shape, axes: lax.broadcast_in_dim(x, shape, axes))
+moves("t")(lambda op, x: x.T)
+moves("permute")(lambda op, x, dims: lax.transpose(x, [dim % x.ndim for dim in dims]))
+moves("transpose.int")(lambda op, x, a, b: jnp.swapaxes(x, a, b) if x.ndim else x)
+moves("flip")(lambda op, x, dims: jnp.flip(x, tuple(dims)) if x.ndim else x)
+moves("repeat")(lambda op, x, repeats: jnp.tile(x, repeats))
+moves("tril")(lambda op, x, diagonal: jnp.tril(x, diagonal))
+moves("triu")(lambda op, x, diagonal: jnp.triu(x, diagonal))
+moves("view_as_real")(lambda op, x: jnp.stack([lax.real(x), lax.imag(x)], -1))
+moves("view_as_complex")(lambda op, x: lax.complex(x[..., 0], x[..., 1]))
+moves("stack")(lambda op, xs, dim: jnp.stack([cast(x, op.dtype) for x in xs], dim))
+
+
+@moves("view.dtype")
+def _reinterpret(op: Op, x: Array, dtype: Any) -> Array:
+    return x.view(op.dtype)
+
+
+@moves("cat")
+def _cat(op: Op, xs: Sequence[Array], dim: int) -> Array:
+    parts = [cast(x, op.dtype) for x in xs if x.size]  # An empty one may have another rank.
+    return jnp.concatenate(parts, dim) if parts else jnp.zeros(op.shape, op.dtype)
+
+
+@moves("roll")
+def _roll(op: Op, x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
+    if x.size <= 1:
+        return x
+    return jnp.roll(x, tuple(shifts), tuple(dims)) if dims else jnp.roll(x, shifts[0])
+
+
+# Slices
+
+
+def _bounds(size: int, start: int | None, end: int | None, step: int) -> tuple[int, int]:
+    start, end, _ = slice(start, end, step).indices(size)
+    return start, max(start, end)
+
+
+@moves("slice.Tensor")
+def _slice(op: Op, x: Array, dim: int, start: Any, end: Any, step: int) -> Array:
+    return lax.slice_in_dim(x, *_bounds(x.shape[dim], start, end, step), step, dim % x.ndim)
+
+
+@moves("select.int")
+def _select(op: Op, x: Array, dim: int, index: int) -> Array:
+    return lax.index_in_dim(x, index, dim % x.ndim, keepdims=False)
+
+
+@moves("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
+def _split(op: Op, x: Array, sizes: Any, dim: int) -> Sequence[Array]:
+    return lax.split(x, [shape[dim] for shape in op.shapes], dim % x.ndim)
+
+
+@moves("unbind.int")
+def _unbind(op: Op, x: Array, dim: int) -> list[Array]:
+    return [_select(op, x, dim, index) for index in range(x.shape[dim])]
+
+
+def _spread(part: Array, size: int, axis: int, start: int, step: int) -> Array:
+    """Zeros of `size` along `axis`, with `part` at `start::step`."""
+    count = part.shape[axis]
+    span = max((count - 1) * step + 1, 0)
+    padding = [(0, 0, 0)] * part.ndim
+    padding[axis] = (start, size - start - span, step - 1 if count > 1 else 0)
+    return lax.pad(part, np.zeros((), part.dtype), padding)
+
+
+@moves("slice_backward")
+def _slice_backward(
+    op: Op, grad: Array, shape: Any, dim: int, start: int, end: int, step: int
+) -> Array:
+    return _spread(grad, shape[dim], dim, _bounds(shape[dim], start, end, step)[0], step)
+
+
+@moves("select_backward")
+def _select_backward(op: Op, grad: Array, shape: Any, dim: int, index: int) -> Array:
+    return _spread(jnp.expand_dims(grad, dim), shape[dim], dim, index % shape[dim], 1)
+
+
+@moves("slice_scatter")
+def _slice_scatter(
+    op: Op, x: Array, part: Array, dim: int, start: Any, end: Any, step: int
+) -> Array:
+    axis, part = dim % x.ndim, cast(part, x.dtype)
+    start, _ = _bounds(x.shape[axis], start, end, step)
+    if step == 1:
+        return lax.dynamic_update_slice_in_dim(x, part, np.int32(start), axis)
+    inside = _spread(jnp.ones(part.shape[axis], np.bool_), x.shape[axis], 0, start, step)
+    return jnp.where(
+        along(inside, axis, x.ndim), _spread(part, x.shape[axis], axis, start, step), x
+    )
+
+
+@moves("select_scatter")
+def _select_scatter(op: Op, x: Array, part: Array, dim: int, index: int) -> Array:
+    return _slice_scatter(op, x, jnp.expand_dims(part, dim), dim, index, None, 1)
+
+
+# Diagonals
+
+
+@moves("diagonal")
+def _diagonal(op: Op, x: Array, offset: int, rows: int, columns: int) -> Array:
+    x, count = jnp.moveaxis(x, (rows, columns), (-2, -1)), op.shape[-1]
+    if count == 0:
+        return jnp.zeros(op.shape, x.dtype)
+    steps = np.arange(count, dtype=np.int32)
+    return x[..., steps + max(-offset, 0), steps + max(offset, 0)]
+
+
+@moves("diagonal_scatter")
+def _diagonal_scatter(op: Op, x: Array, part: Array, offset: int, rows: int, columns: int) -> Array:
+    if part.size == 0:
+        return x
+    x = jnp.moveaxis(x, (rows, columns), (-2, -1))
+    by_row = _spread(cast(part, x.dtype), x.shape[-2], -1, max(-offset, 0), 1)
+    inside = positions(x.shape[-2:], 0) + offset == positions(x.shape[-2:], 1)
+    return jnp.moveaxis(jnp.where(inside, by_row[..., None], x), (-2, -1), (rows, columns))
+
+
+@moves("diag_embed")
+def _diag_embed(op: Op, part: Array, *place: int) -> Array:
+    return _diagonal_scatter(op, jnp.zeros(op.shape, op.dtype), part, *place)
+
+
+@moves("diagonal_backward")
+def _diagonal_backward(op: Op, grad: Array, shape: Any, *place: int) -> Array:
+    return _diag_embed(op, grad, *place)
+
+
+# Windows
+
+
+@moves("unfold")
+def _unfold(op: Op, x: Array, dim: int, size: int, step: int) -> Array:
+    if x.ndim == 0:
+        return x.reshape(1)[:size]
+    axis = dim % x.ndim
+    index = step * np.arange(op.shape[axis])[:, None] + np.arange(size)
+    return jnp.moveaxis(x[(slice(None),) * axis + (index.astype(np.int32),)], axis + 1, -1)
+
+
+@moves("unfold_backward")
+def _unfold_backward(op: Op, grad: Array, shape: Any, dim: int, size: int, step: int) -> Array:
+    if not shape:
+        return grad.sum()
+    axis = dim % len(shape)
+    index = step * np.arange(grad.shape[axis])[:, None] + np.arange(size)
+    target = jnp.zeros(op.shape, op.compute_dtype).at[
+        (slice(None),) * axis + (index.astype(np.int32),)
+    ]
+    return target.add(op.promote(jnp.moveaxis(grad, -1, axis + 1)))
+
+
+def _as_box(length: int, shape: Sequence[int], strides: Sequence[int], offset: int) -> Any:
+    """Writes a strided view of a flat array as a box within a reshape of it, if it is one.
+
+    autograd describes a write to any view by its strides, and most such views are plain slices.
+    The result is (the reshape, the box's corner, its shape, the view's axes in the box's order).
+    """
+    order = sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, -strides[axis]))
+    axes = [(shape[axis], strides[axis]) for axis in order if shape[axis] != 1] + [(1, 1)]
+    whole, corner = [], []
+    for size, stride in axes:
+        if stride == 0 or length % stride or offset // stride + size > length // stride:
+            return None
+        whole.append(length // stride)
+        corner.append(offset // stride)
+        length, offset = stride, offset % stride
+    return whole, corner, [size for size, _ in axes], order
+
+
+def _strided_index(shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+    index = jnp.full(shape, offset, np.int64)
+    for axis, stride in enumerate(strides):
+        index = index + stride * cast(positions(shape, axis), np.int64)
+    return index
+
+
+@moves("as_strided")
+def _as_strided(op: Op, flat: Array, shape: Any, strides: Any, offset: int) -> Array:
+    """The recorder always passes the whole memory, as a vector."""
+    if math.prod(shape) == 0:
+        return jnp.zeros(shape, flat.dtype)
+    box = _as_box(flat.size, shape, strides, offset)
+    if box is None:
+        return flat[_strided_index(shape, strides, offset)]
+    whole, corner, sizes, order = box
+    part = lax.slice(flat.reshape(whole), corner, np.add(corner, sizes).tolist())
+    return part.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+
+
+@moves("as_strided_scatter")
+def _as_strided_scatter(
+    op: Op, flat: Array, part: Array, shape: Any, strides: Any, offset: int
+) -> Array:
+    if part.size == 0:
+        return flat
+    box = _as_box(flat.size, shape, strides, offset)
+    if box is None:
+        return flat.at[_strided_index(shape, strides, offset)].set(part)
+    whole, corner, sizes, order = box
+    part = part.transpose(order).reshape(sizes)
+    return lax.dynamic_update_slice(flat.reshape(whole), part, corner).reshape(-1)
+
+
+# Padding
+
+
+@moves("constant_pad_nd")
+def _constant_pad(op: Op, x: Array, pads: Sequence[int], value: Any) -> Array:
+    pairs = [(low, high, 0) for low, high in zip(pads[::2], pads[1::2], strict=True)]
+    return lax.pad(x, cast(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(pairs)) + pairs[::-1])
+
+
+def _padded_from_inside(op: Op, x: Array, pads: Sequence[int]) -> Array:
+    mode = "reflect" if op.node.name.startswith("reflection") else "edge"
+    pairs = [(0, 0)] * (x.ndim - len(pads) // 2) + list(zip(pads[-2::-2], pads[::-2], strict=True))
+    x = jnp.pad(x, [(max(low, 0), max(high, 0)) for low, high in pairs], mode)
+    return lax.pad(x, cast(0, x.dtype), [(min(low, 0), min(high, 0), 0) for low, high in pairs])
+
+
+def _padded_from_inside_backward(op: Op, grad: Array, x: Array, pads: Sequence[int]) -> Array:
+    return jax.vjp(lambda x: _padded_from_inside(op, x, pads), x)[1](grad)[0]
+
+
+for _name in (f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)):
+    moves(_name)(_padded_from_inside)
+    rule(f"{_name}_backward", complex_too=True, widen=True)(_padded_from_inside_backward)

@@ -1,0 +1,107 @@
+"""Sorting, selection and search. NaN sorts last in both libraries."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .arrays import axis_of, cast, common_dtype, is_float, positions
+from .indexing import checked, gather
+from .table import Op, rule
+
+
+def _sorted(x: Array, axis: int, descending: bool = False) -> tuple[Array, Array]:
+    """The values and their indices. Equal values keep their order."""
+    pair = x, positions(x.shape, axis)
+    if not descending:
+        return lax.sort(pair, axis, is_stable=True)  # type: ignore[return-value]
+    values, indices = lax.sort(tuple(jnp.flip(a, axis) for a in pair), axis, is_stable=True)
+    return jnp.flip(values, axis), jnp.flip(indices, axis)
+
+
+def _shaped(op: Op, *results: Array) -> list[Array]:
+    return [result.reshape(op.shape) for result in results[: len(op.shapes)]]
+
+
+@rule("sort")
+def _sort(op: Op, x: Array, dim: int, descending: bool) -> list[Array]:
+    return _shaped(op, *_sorted(jnp.atleast_1d(x), axis_of(x, dim), descending))
+
+
+rule("sort.stable")(lambda op, x, stable, dim, descending: _sort(op, x, dim, descending))
+
+
+@rule("topk", widen=True)
+def _topk(op: Op, x: Array, k: int, dim: int, largest: bool, ordered: bool) -> list[Array]:
+    x, axis = jnp.atleast_1d(x), axis_of(x, dim)
+    if not is_float(x):
+        return _shaped(op, *(lax.slice_in_dim(a, 0, k, 1, axis) for a in _sorted(x, axis, largest)))
+    # `top_k` ranks a NaN by its sign bit, at one end or the other.
+    keys = jnp.where(x != x, np.nan, x)
+    keys, indices = lax.top_k(jnp.moveaxis(keys if largest else -keys, axis, -1), k)
+    return _shaped(op, *(jnp.moveaxis(a, -1, axis) for a in (keys if largest else -keys, indices)))
+
+
+@rule("kthvalue")
+def _kthvalue(op: Op, x: Array, k: int, dim: int, keepdim: bool) -> list[Array]:
+    x, axis = jnp.atleast_1d(x), axis_of(x, dim)
+    return _shaped(op, *(lax.index_in_dim(a, k - 1, axis) for a in _sorted(x, axis)))
+
+
+@rule("median median.dim nanmedian nanmedian.dim")
+def _median(op: Op, x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Of two middle values, torch takes the lower."""
+    if x.size == 0:
+        return [jnp.full(op.shape, np.nan)] * len(op.shapes)
+    x, axis = x.reshape(-1) if dim is None else jnp.atleast_1d(x), axis_of(x, dim or 0)
+    size, numbers = x.shape[axis], jnp.sum(x == x, axis, keepdims=True)
+    place = jnp.maximum(numbers - 1, 0) // 2
+    if not op.node.name.startswith("nan"):
+        place = jnp.where(numbers < size, numbers, place)  # The first NaN.
+    return _shaped(op, *(gather(a, axis, place) for a in _sorted(x, axis)))
+
+
+@rule("mode")
+def _mode(op: Op, x: Array, dim: int, keepdim: bool) -> list[Array]:
+    """The end of the first of the longest runs in the sorted values."""
+    x, axis = jnp.atleast_1d(x), axis_of(x, dim)
+    values, indices = _sorted(x, axis)
+    place = positions(x.shape, axis)
+    starts = lax.cummax(jnp.where(values != jnp.roll(values, 1, axis), place, 0), axis)
+    best = jnp.argmax(place - starts, axis, keepdims=True)
+    return _shaped(op, gather(values, axis, best), gather(indices, axis, best))
+
+
+@rule("searchsorted.Tensor searchsorted.Scalar")
+def _searchsorted(
+    op: Op, edges: Array, x: Any, int32: bool, right: bool, side: Any = None, sorter: Any = None
+) -> Array:
+    if sorter is not None:
+        edges = gather(edges, edges.ndim - 1, checked(op, sorter, edges.shape[-1]))
+    dtype = common_dtype(edges, x)
+    edges, x = cast(edges, dtype), cast(x, dtype)
+    right, count = right or side == "right", edges.shape[-1]
+    if count <= 64:  # Comparing with every edge is one fused loop. A NaN comes after them all.
+        edges = edges if edges.ndim == 1 else edges[..., None, :]
+        return jnp.sum(~(edges > x[..., None] if right else edges >= x[..., None]), -1)
+
+    def search(edges: Array, x: Array) -> Array:
+        return jnp.searchsorted(edges, x, "right" if right else "left")
+
+    batched: Any = search
+    for _ in range(edges.ndim - 1):
+        batched = jax.vmap(batched)
+    return batched(edges, x)
+
+
+@rule("bucketize.Tensor bucketize.Scalar")
+def _bucketize(op: Op, x: Any, edges: Array, int32: bool, right: bool) -> Array:
+    return _searchsorted(op, edges, x, int32, right)
+
+
+@rule("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")
+def _isin(op: Op, x: Any, members: Any, unique: bool, invert: bool) -> Array:
+    dtype = common_dtype(x, members)
+    return jnp.isin(cast(x, dtype), cast(members, dtype), invert=invert)

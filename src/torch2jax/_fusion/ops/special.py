@@ -1,0 +1,90 @@
+"""Special functions."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy import special
+
+from .table import Op, pointwise, rule
+
+
+def _times_logarithm(x: Array, y: Array, logarithm: Array) -> Array:
+    return jnp.where((x == 0) & (y == y), 0, x * logarithm)
+
+
+def _digamma(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.copysign(np.inf, -x), jnp.where(x == np.inf, x, lax.digamma(x)))
+
+
+def _erfcx(x: Array) -> Array:
+    """exp(x²) erfc(x). Before the factors leave the range, a continued fraction takes over."""
+    fraction = x
+    for k in range(12 if x.dtype == np.float32 else 40, 0, -1):
+        fraction = x + (k / 2) / fraction
+    return jnp.where(x > 3, 1 / (math.sqrt(math.pi) * fraction), lax.exp(x * x) * lax.erfc(x))
+
+
+def _log_ndtr(x: Array) -> Array:
+    t = x * math.sqrt(0.5)
+    return jnp.where(x < -1, lax.log(_erfcx(-t) / 2) - t * t, lax.log1p(-lax.erfc(t) / 2))
+
+
+def _logit(x: Array, eps: Array | None) -> Array:
+    if eps is not None:
+        x = jnp.where(eps < 0, x, jnp.where(x < eps, eps, jnp.where(x > 1 - eps, 1 - eps, x)))
+    return lax.log(x / (1 - x))
+
+
+def _zeta(x: Array, q: Array) -> Array:
+    return lax.zeta(*jnp.broadcast_arrays(x, q))
+
+
+for _name, _formula in {
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "erfinv": lax.erf_inv,
+    "special_erfcx": _erfcx,
+    "special_ndtri": special.ndtri,
+    "special_log_ndtr": _log_ndtr,
+    "lgamma": lax.lgamma,
+    "digamma": _digamma,
+    "igamma": special.gammainc,
+    "igammac": special.gammaincc,
+    "i0": lambda x: lax.bessel_i0e(x) * lax.exp(jnp.abs(x)),
+    "special_i1": lambda x: lax.bessel_i1e(x) * lax.exp(jnp.abs(x)),
+    "special_i0e": lax.bessel_i0e,
+    "special_i1e": lax.bessel_i1e,
+    "special_zeta special_zeta.self_scalar special_zeta.other_scalar": _zeta,
+    "logit": _logit,
+    "sinc": lambda x: jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x)),
+    "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other": (
+        lambda x, y: _times_logarithm(x, y, lax.log(y))
+    ),
+    "special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar": (
+        lambda x, y: _times_logarithm(x, y, lax.log1p(y))
+    ),
+}.items():
+    pointwise(_name, _formula)
+
+
+@rule("polygamma")
+def _polygamma(op: Op, order: int, x: Array) -> Array:
+    x = op.promote(x)
+    if order == 0:
+        return _digamma(x)
+    # The series for zeta is good for positive arguments, and the rest are reflected onto those.
+    sign, reflected = (-1) ** (order + 1), x < 0
+    series = float(math.factorial(order)) * _zeta(
+        op.promote(order + 1), jnp.where(reflected, 1 - x, x)
+    )
+    # Each derivative of cot is a polynomial in cot, since cot' = -(1 + cot²).
+    polynomial = np.polynomial.Polynomial([0, 1])
+    for _ in range(order):
+        polynomial = polynomial.deriv() * np.polynomial.Polynomial([-1, 0, -1])
+    cot = 1 / lax.tan(math.pi * (x - jnp.rint(x)))
+    derivative = jnp.full_like(x, polynomial.coef[-1])
+    for coefficient in polynomial.coef[-2::-1]:
+        derivative = derivative * cot + float(coefficient)
+    return jnp.where(reflected, -series - math.pi ** (order + 1) * derivative, sign * series)

@@ -1,0 +1,37 @@
+"""The error for a function that no fixed graph can stand for."""
+
+import os
+import traceback
+from collections.abc import Sequence
+
+import torch
+
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(os.__file__) + os.sep + "contextlib.py",
+    "<",  # Generated code, such as a dataclass's.
+)
+
+
+class Untraceable(Exception):
+    """`reason` completes "The function ...". `filename` and `line` are in the user's code."""
+
+    def __init__(self, reason: str, filename: str | None = None, line: int | None = None) -> None:
+        super().__init__(reason, filename, line)
+        self.reason, self.filename, self.line = reason, filename, line
+
+    def __str__(self) -> str:
+        place = f", at {self.filename}:{self.line}" if self.filename else ""
+        return f"The function {self.reason}{place}"
+
+    @classmethod
+    def at(cls, reason: str, stack: Sequence[traceback.FrameSummary]) -> "Untraceable":
+        """Blames the innermost frame that is neither torch's nor ours.
+
+        A built-in module has no such frame, and then the innermost of torch.nn's is the best guide.
+        """
+        users = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)]
+        layers = [frame for frame in stack if frame.filename.startswith(_LIBRARIES[0] + "nn")]
+        frames = users or layers
+        return cls(reason, frames[-1].filename, frames[-1].lineno) if frames else cls(reason)
