@@ -37,7 +37,11 @@ def main() -> None:
         logits = classify(inputs_embeds=embeddings, attention_mask=mask).logits
         return jnp.sum(logits[:, 1] - logits[:, 0]), logits
 
-    gradient, logits = jax.jit(jax.grad(margin, has_aux=True))(t2j(embeddings), t2j(mask))
+    # The model runs where its arguments are: on a GPU, if JAX has one.
+    device = jax.devices()[0]
+    arguments = jax.device_put((t2j(embeddings), t2j(mask)), device)
+    gradient, logits = jax.jit(jax.grad(margin, has_aux=True))(*arguments)
+    print(f"Ran on {device}.")
 
     weights = np.linalg.norm(gradient, axis=-1)
     for row, probabilities in enumerate(jax.nn.softmax(logits)):

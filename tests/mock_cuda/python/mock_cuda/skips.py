@@ -8,7 +8,11 @@ import re
 # The reason -> "file::function", or "file::function[words]" for the cases with those words in their
 # id. Files are relative to tests/.
 SKIPS = {
-    "it has no sparse tensors": ["test_calls.py::test_any_result_layout[sparse]"],
+    "it has no sparse tensors": [
+        "test_calls.py::test_any_result_layout[sparse]",
+        "test_unfused.py::test_sparse_gradients_equal_dense_ones",
+        "test_unfused.py::test_forward_mode_through_a_sparse_tensor_is_no_silent_zero",
+    ],
     "it has no cuSOLVER, which JAX's side of the comparison needs": [
         "test_calls.py::test_cholesky_of_an_input_plus_a_closed_over_tensor",
     ],
