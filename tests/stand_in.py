@@ -22,13 +22,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch2jax import _core, _runtime
-from torch2jax import _torch_compat as compat
-from torch2jax._call import landing, runner, streams
-from torch2jax._call.slots import factor_sizes
-from torch2jax._dtypes import dtype_t2j
-from torch2jax._trace import inference, registry
-from torch2jax._trace.primitive import torch_call
+from torch2jax import _core
+from torch2jax._base.dtypes import dtype_t2j
+from torch2jax._compat import torch_api as compat
+from torch2jax._devices import placement, streams
+from torch2jax._execute import runner
+from torch2jax._primitive import registry, startup
+from torch2jax._primitive.rules import torch_call
+from torch2jax._program.operand import factor_sizes
+from torch2jax._trial import inference
 
 aten = torch.ops.aten
 HOST = torch.device("cpu")
@@ -282,7 +284,7 @@ class Machine:
         sizes = factor_sizes(task.inputs, operands)
         inputs = [np.array(operand, order="C") for operand in operands]
         outputs = [np.full(s.local_shape(sizes), 99, dtype_t2j(s.dtype)) for s in task.outputs]
-        lease = registry.lease(task)
+        lease = registry.register(task)
         handler, name = _core.handlers["CUDA"], lease.runner.name
         ffi_frame.call(handler, name, inputs, outputs, stream=stream, ordinal=ordinal)
         results = [jnp.asarray(output.copy()) for output in outputs]
@@ -294,12 +296,12 @@ class Machine:
         described = ffi_frame.dl_tensor(capsule)
         kind, index = described.device_type, described.device_index
         if kind == DL_CPU:
-            return _runtime._from_capsule(capsule, float8)
+            return startup._from_capsule(capsule, float8)
         assert self.cuda.started
         self.loans.append((kind, index, described.data, tuple(described.shape[: described.rank])))
         described.device_type, described.device_index = DL_CPU, 0
         with _unobserved():
-            tensor = _placed(_runtime._from_capsule(capsule, float8), gpu(index))
+            tensor = _placed(startup._from_capsule(capsule, float8), gpu(index))
         # XLA has launched the producer of the buffer, or its last reader, on its own stream.
         pointer = self._thread.place[1]
         name = f"xla{index}" + "'" * (pointer != xla_stream(index))
@@ -324,7 +326,7 @@ def converter(from_capsule):
     try:
         yield
     finally:
-        _core.set_converter(torch.Tensor, compat.EXCHANGE_API, _runtime._from_capsule)
+        _core.set_converter(torch.Tensor, compat.EXCHANGE_API, startup._from_capsule)
 
 
 @contextlib.contextmanager
@@ -347,9 +349,9 @@ def simulated():
         patch.setattr(compat, "pristine_thread", pristine_thread)
         patch.setattr(runner.Runner, "_serve", serve_on_stand_in)
         patch.setattr(streams, "torch", _Torch(machine.cuda))
-        patch.setattr(streams, "is_gpu", lambda device: device != landing.CPU)
+        patch.setattr(streams, "is_gpu", lambda device: device != placement.CPU)
         patch.setattr(torch.Tensor, "record_stream", record_stream)
-        patch.setattr(inference, "_device", lambda *_: gpu(machine._thread.place[0]))
+        patch.setattr(inference, "trial_device", lambda *_: gpu(machine._thread.place[0]))
         patch.setattr(torch_call, "impl", machine.execute)
         streams._external_stream.cache_clear()
         try:

@@ -16,8 +16,9 @@ from pathlib import Path
 import pytest
 
 import torch2jax
-from torch2jax import _abi, _core
+from torch2jax import _core
 from torch2jax.__main__ import main
+from torch2jax._compat import abi
 from torch2jax._doctor import child, gather, report, steps
 from torch2jax._doctor.facts import Facts
 from torch2jax._doctor.judge import judge, versions
@@ -412,7 +413,7 @@ def test_torchrun_with_more_ranks_than_gpus(site, monkeypatch):
         ("0.6.2", _core.ffi_version, "abi-unsupported", "0.7.2 or newer"),
         ("0.7.2", (0, 0), "abi-unsupported", "has 0.0"),
         ("2.0.0", (1, 0), "abi-unsupported", "has 1.0"),
-        ("0.99.0", (0, _abi.NEWEST_TESTED_FFI[1] + 90), "abi-untested", "newer than any"),
+        ("0.99.0", (0, abi.NEWEST_TESTED_FFI[1] + 90), "abi-untested", "newer than any"),
     ],
 )
 def test_a_jaxlib_outside_the_handlers_range(site, tmp_path, version, ffi, code, words):
@@ -427,7 +428,7 @@ def test_a_jaxlib_outside_the_handlers_range(site, tmp_path, version, ffi, code,
 
 
 def test_the_import_error_that_an_old_jaxlib_causes_is_not_repeated():
-    reason = f"ImportError: {_abi.check((0, 1), '0.6.2', None).message}"
+    reason = f"ImportError: {abi.check((0, 1), '0.6.2', None).message}"
     failed = Step(steps.IMPORT_TORCH2JAX, outcome="raised", reason=reason)
     assert verdict(Facts(jaxlib=("0.6.2", None), steps=(failed,))) == ["error abi-unsupported"]
 

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from support import XLA_ERRORS, close, normal, tensor
 
 from torch2jax import torch2jax
-from torch2jax._call import tapes
+from torch2jax._execute.autograd import tapes
 
 X = np.array([-1.0, 2.0, -3.0], np.float32)
 both = pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torch2jax import torch2jax, wrap_module
-from torch2jax._call import landing, routing
+from torch2jax._devices import placement, routing
 
 pytestmark = pytest.mark.host
 
@@ -313,7 +313,7 @@ def test_nothing_is_routed_when_all_is_in_place(machine, x, monkeypatch):
     there = moved(net, gpu(1))
     f = torch2jax(lambda x: there(x).sum())
     run(machine, 1, f, x)
-    for mode in (routing.Router, landing.Landing):
+    for mode in (routing.Router, placement.DefaultDevice):
         monkeypatch.setattr(mode, "__enter__", lambda _: pytest.fail("a mode was entered"))
     machine.reset()
     close(run(machine, 1, f, x), net(tensor(x)).sum())

@@ -1,9 +1,48 @@
 """Run PyTorch code inside JAX."""
 
-import sys as _sys
+# Each name is imported on first use. `python -m torch2jax doctor` imports this file first, and must
+# start even if JAX or torch cannot.
+
+import importlib as _importlib
+import typing as _typing
+
+from . import _format1
+from . import errors as errors
+
+if _typing.TYPE_CHECKING:
+    from ._api.peer_names import (
+        Size,
+        compile_and_import_module,
+        torch2jax_auto,
+        torch2jax_with_vjp,
+        torch2jax_without_vjp,
+        wrap_torch_fn,
+    )
+    from ._api.wrap import torch2jax
+    from ._base.convert import j2t, t2j, tree_j2t, tree_t2j
+    from ._base.dtypes import dtype_j2t, dtype_t2j
+    from ._modules.weights import write_back
+    from ._modules.wrap import wrap_module
 
 __version__ = "0.1.0"
 
+_HOMES = {
+    "torch2jax": "_api.wrap",
+    "wrap_module": "_modules.wrap",
+    "write_back": "_modules.weights",
+    "j2t": "_base.convert",
+    "t2j": "_base.convert",
+    "tree_j2t": "_base.convert",
+    "tree_t2j": "_base.convert",
+    "dtype_j2t": "_base.dtypes",
+    "dtype_t2j": "_base.dtypes",
+    "Size": "_api.peer_names",
+    "compile_and_import_module": "_api.peer_names",
+    "torch2jax_auto": "_api.peer_names",
+    "torch2jax_with_vjp": "_api.peer_names",
+    "torch2jax_without_vjp": "_api.peer_names",
+    "wrap_torch_fn": "_api.peer_names",
+}
 __all__ = [
     "Size",
     "__version__",
@@ -23,19 +62,18 @@ __all__ = [
     "write_back",
 ]
 
-# `python -m torch2jax` imports this file first, and the doctor must start even if JAX or torch
-# cannot. While Python looks for the module to run, argv[0] is "-m".
-if _sys.argv[:1] != ["-m"] or _sys.orig_argv[-len(_sys.argv)] not in ("torch2jax", "-mtorch2jax"):
-    from ._aliases import (
-        Size,
-        compile_and_import_module,
-        torch2jax_auto,
-        torch2jax_with_vjp,
-        torch2jax_without_vjp,
-        wrap_torch_fn,
-    )
-    from ._api import torch2jax
-    from ._convert import j2t, t2j, tree_j2t, tree_t2j
-    from ._dtypes import dtype_j2t, dtype_t2j
-    from ._module import wrap_module
-    from ._weights import write_back
+
+def __getattr__(name: str) -> _typing.Any:
+    if name == "_core":
+        return _importlib.import_module("._core", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
+
+
+_format1.register_old_modules()

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import torch
 
-from ._errors import ContractError
-from ._module import wrap_module
-from ._weights import write_back
+from ._modules.weights import write_back
+from ._modules.wrap import wrap_module
+from .errors import MissingKey
 
 try:
     import equinox as eqx
@@ -79,9 +79,8 @@ class TorchModule(eqx.nn.StatefulLayer):
         train = self._mode(self.inference if inference is None else inference)
         try:
             out, updated = self._apply(self.params, self._read(state), *args, train=train, **kwargs)
-        except ContractError as error:
-            if "rng=" in str(error):
-                error.add_note("With torch2jax.equinox.TorchModule, pass the key as key=.")
+        except MissingKey as error:
+            error.add_note("With torch2jax.equinox.TorchModule, pass the key as key=.")
             raise
         if state is None:
             return out

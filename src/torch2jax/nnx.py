@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import torch
 
-from ._errors import ContractError
-from ._module import wrap_module
-from ._weights import write_back
+from ._modules.weights import write_back
+from ._modules.wrap import wrap_module
+from .errors import MissingKey
 
 try:
     from flax import nnx
@@ -77,12 +77,11 @@ class TorchModule(nnx.Module):
         state = _values(variables)
         try:
             out, updated = self._apply(_values(self.params), state, *args, train=train, **kwargs)
-        except ContractError as error:
-            if "rng=" in str(error):
-                error.add_note(
-                    "With torch2jax.nnx.TorchModule, pass rngs=nnx.Rngs(...) to the call, or to "
-                    "the constructor if it is only random in training mode."
-                )
+        except MissingKey as error:
+            error.add_note(
+                "With torch2jax.nnx.TorchModule, pass rngs=nnx.Rngs(...) to the call, or to "
+                "the constructor if it is only random in training mode."
+            )
             raise
         for name, value in updated.items():
             # NNX forbids writing to a variable that a transformation has only closed over.

@@ -9,7 +9,8 @@ import stand_in
 import torch
 from support import close, normal
 
-from torch2jax import _core, _runtime, torch2jax
+from torch2jax import _core, torch2jax
+from torch2jax._primitive import startup
 
 pytestmark = pytest.mark.host
 
@@ -60,7 +61,7 @@ def test_torch_takes_a_null_buffer_at_its_word_about_the_device(fast, monkeypatc
     seen = []
     if not torch.cuda.is_available():  # The capsule converter starts CUDA itself.
         monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
-    with contextlib.nullcontext() if fast else stand_in.converter(_runtime._from_capsule):
+    with contextlib.nullcontext() if fast else stand_in.converter(startup._from_capsule):
         call(lambda frame: seen.extend(frame.inputs()), [np.ones((0, 3), np.float32)], [])
     assert [(t.device, t.shape) for t in seen] == [(torch.device("cuda", 1), (0, 3))]
 

@@ -13,7 +13,8 @@ from stand_in import HOST, gpu
 from support import close, normal, tensor
 
 from torch2jax import torch2jax
-from torch2jax._call import locks, streams
+from torch2jax._devices import streams
+from torch2jax._modes import locks
 
 pytestmark = pytest.mark.host
 

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 
-from .. import _abi
+from .._compat import abi
 from . import child
 from .facts import Facts, Package
 from .steps import IMPORT_JAX, IMPORT_TORCH, START_JAX, Step
@@ -33,7 +33,7 @@ def gather(timeout: float) -> Facts:
         python=f"{platform.python_version()} ({sys.executable})",
         environment=settings(os.environ),
         packages=packages,
-        jaxlib=_abi.installed_jaxlib() if "jaxlib" in packages else None,
+        jaxlib=abi.installed_jaxlib() if "jaxlib" in packages else None,
         path_libraries=path_libraries(os.environ.get("LD_LIBRARY_PATH", "")),
         gpu_files=len(glob.glob("/dev/nvidia[0-9]*")),
         steps=tuple(steps),

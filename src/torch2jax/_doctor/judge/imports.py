@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ... import _abi
+from ..._compat import abi
 from .. import steps
 from ..facts import Facts
 from ..findings import Finding
@@ -102,11 +102,11 @@ def judge(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _abi_problem(facts: Facts) -> _abi.Problem | None:
+def _abi_problem(facts: Facts) -> abi.Problem | None:
     if facts.jaxlib is None:
         return None
     version, runtime = facts.jaxlib
     if (handler := facts.value(steps.HANDLER)) is None:
-        return _abi.check((0, 0), version, None)  # Only jaxlib's age can be judged.
+        return abi.check((0, 0), version, None)  # Only jaxlib's age can be judged.
     major, minor = handler["ffi"]
-    return _abi.check((major, minor), version, runtime)
+    return abi.check((major, minor), version, runtime)

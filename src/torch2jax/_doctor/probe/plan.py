@@ -93,5 +93,4 @@ def _import(name: str) -> dict[str, Any]:
 
 
 def _import_torch2jax() -> None:
-    # The package's first import, by `python -m`, left out everything that needs JAX or torch.
-    importlib.reload(sys.modules["torch2jax"])
+    importlib.import_module("torch2jax._api.wrap")  # The package itself imports nothing.

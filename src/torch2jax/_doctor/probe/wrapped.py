@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..._api import torch2jax
+from ..._api.wrap import torch2jax
 from . import on_torch, reference
 
 

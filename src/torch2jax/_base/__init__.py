@@ -1,0 +1,1 @@
+"""Trees, dtypes, conversions and options. Nothing here knows of a wrapped function."""

@@ -1,0 +1,119 @@
+"""Moves single arrays, or trees of them, between the frameworks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._compat import jax_api
+from . import trees
+from .dtypes import dtype_j2t, dtype_t2j, held_as, narrowed, shared_dtype
+from .options import check_choice
+
+_VIA = ("dlpack", "cpu", "host")
+_BITS = {1: torch.uint8, 2: torch.int16}  # Carriers for dtypes that NumPy or DLPack lacks.
+
+
+def _is_exotic(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 or (dtype.is_floating_point and dtype.itemsize == 1)
+
+
+def to_tensor(array: Any) -> Tensor:
+    """A copy on the host."""
+    host, dtype = np.array(array, order="C"), dtype_j2t(array.dtype)
+    if _is_exotic(dtype):
+        return torch.from_numpy(host.view(dtype_t2j(_BITS[dtype.itemsize]))).view(dtype)
+    return torch.from_numpy(host)
+
+
+def to_array(tensor: Tensor, label: str) -> jax.Array:
+    """A copy that is not committed to a device, so it can meet arrays of any sharding."""
+    dense = _dense(tensor, label).cpu()
+    carrier = dense.view(_BITS[dense.itemsize]) if _is_exotic(dense.dtype) else dense
+    # JAX adopts aligned host memory instead of copying it, and can then not reuse it when the
+    # array is donated. `jnp.array` does copy, but compiles a program for each shape.
+    source = np.empty(dense.nbytes + 32, np.uint8)
+    start = (8 - source.ctypes.data) % 16
+    host = source[start : start + dense.nbytes].view(dtype_t2j(dense.dtype)).reshape(dense.shape)
+    host[...] = carrier.numpy().view(host.dtype)
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(host).block_until_ready()
+
+
+def _dense(tensor: Tensor, label: str) -> Tensor:
+    """`tensor` in a form that JAX can hold. It is copied only if it has to be."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{label} must be a torch.Tensor, not {type(tensor).__name__}.")
+    if tensor.is_meta:
+        raise ValueError(f"{label} is on the meta device and has no values. Load them first.")
+    dtype = held_as(shared_dtype(tensor.dtype, label), jax_api.x64_enabled())
+    tensor = tensor.detach()
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    tensor = tensor.flatten().view(tensor.shape)  # An axis of length 1 may have had any stride.
+    return tensor if dtype == tensor.dtype else narrowed(tensor, dtype, label)
+
+
+def t2j(x: Tensor, via: str = "dlpack") -> jax.Array:
+    """A JAX array with the values of tensor `x`, on the same device.
+
+    It may share memory with a contiguous `x`, so do not write to `x` afterwards. `via="cpu"` always
+    copies, through the host.
+    """
+    check_choice("via", via, _VIA)
+    if via != "dlpack":
+        array = to_array(x, "t2j's argument")
+        gpus = jax.local_devices(backend="gpu") if x.is_cuda else ()
+        matching = [d for d in gpus if d.local_hardware_id == x.device.index]
+        return jax.device_put(array, (matching or jax.local_devices(backend="cpu"))[0])
+    dense = _dense(x, "t2j's argument")
+    float8 = dense.dtype.is_floating_point and dense.itemsize == 1
+    # torch exports only from the current GPU.
+    with torch.cuda.device(dense.device if dense.is_cuda else -1), jax.ensure_compile_time_eval():
+        array = jax.dlpack.from_dlpack(dense.view(torch.uint8) if float8 else dense)
+        return jax.lax.bitcast_convert_type(array, dtype_t2j(dense.dtype)) if float8 else array
+
+
+def j2t(x: jax.Array, via: str = "dlpack") -> Tensor:
+    """A tensor with the values of JAX array `x`, on the same device.
+
+    It shares memory with `x`, so clone it before writing to it. `via="cpu"` copies instead.
+    """
+    check_choice("via", via, _VIA)
+    if isinstance(x, jax_api.Tracer):
+        raise TypeError(
+            "j2t needs values, but its argument is being traced by jit, grad or vmap. Wrap the "
+            "torch code with torch2jax(fn) instead."
+        )
+    if not isinstance(x, jax.Array):
+        raise TypeError(f"j2t's argument must be a jax.Array, not {type(x).__name__}.")
+    dtype = shared_dtype(x.dtype, "j2t's argument")
+    if len(x.sharding.device_set) > 1:
+        raise ValueError(
+            f"j2t's argument spans {len(x.sharding.device_set)} devices, but a tensor has one. "
+            "Convert each of x.addressable_shards' .data, or gather it first: with "
+            "jax.device_put(x, jax.local_devices()[0]) on one host, or with "
+            "jax.experimental.multihost_utils.process_allgather(x, tiled=True) on several."
+        )
+    if via != "dlpack":
+        (device,) = x.devices()
+        return to_tensor(x).to("cpu" if device.platform == "cpu" else device.local_hardware_id)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        with jax.ensure_compile_time_eval():
+            return torch.from_dlpack(jax.lax.bitcast_convert_type(x, jnp.uint8)).view(dtype)
+    return torch.from_dlpack(x)
+
+
+def tree_t2j(xs: Any, via: str = "dlpack") -> Any:
+    """`t2j` on every tensor in a tree. Containers keep their type and order."""
+    leaves, structure = trees.flatten(xs, (Tensor,))
+    return trees.builder(structure)([t2j(leaf, via) for leaf in leaves])
+
+
+def tree_j2t(xs: Any, via: str = "dlpack") -> Any:
+    """`j2t` on every JAX array in a tree. Containers keep their type and order."""
+    leaves, structure = trees.flatten(xs, (jax.Array,))
+    return trees.builder(structure)([j2t(leaf, via) for leaf in leaves])

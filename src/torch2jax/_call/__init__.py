@@ -1,1 +1,0 @@
-"""The torch side: what runs when XLA calls back, and the trial run that prepares for it."""

@@ -1,0 +1,210 @@
+"""JAX's private API, and the differences between the supported JAX releases."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import (
+    api,
+    config,
+    core,
+    custom_partitioning,
+    dispatch,
+    effects,
+    tree_util,
+    xla_bridge,
+)
+from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.sharding_impls import ShardingContext, SPMDAxisContext
+
+from . import stack_frames
+
+Zero = ad.Zero
+is_undefined = ad.is_undefined_primal
+instantiate = ad.instantiate_zeros
+Tracer = core.Tracer
+# For `jit`: leave no trace in the caller's jaxpr. In newer JAX, True means less than that.
+INLINE: Any = api.Inline.JAX_EARLY if hasattr(api, "Inline") else True
+set_no_execution = config.no_execution.swap_local
+restore_no_execution = config.no_execution.set_local
+
+
+class SideEffect(effects.Effect):
+    def __str__(self) -> str:
+        return "Torch"
+
+
+SIDE_EFFECT = SideEffect()
+for _allowed in (
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+    effects.partial_eval_kept_effects,
+):
+    _allowed.add_type(SideEffect)
+
+
+def register_rules(
+    primitive: Any,
+    *,
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any],
+    batch: Callable[..., Any],
+    prune: Callable[[list[bool], Any], Any],
+    pinned: Callable[..., bool],
+) -> None:
+    """`prune(used_outputs, eqn)` returns the equation to keep, or None.
+
+    `pinned(**params)` says whether a call must stay in its loop.
+    """
+
+    def partial_eval_rule(trace: Any, *operands: Any, **params: Any) -> Any:
+        if pinned(**params) and stack_frames.scan_is_hoisting():
+            operands = tuple(trace.instantiate_const(trace.to_jaxpr_tracer(x)) for x in operands)
+        return trace.default_process_primitive(primitive, operands, params)
+
+    def dce(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # JAX 0.11 put an argument before it.
+        kept = prune(used, eqn)
+        return [kept is not None] * len(eqn.invars), kept
+
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    batching.fancy_primitive_batchers[primitive] = batch
+    partial_eval.dce_rules[primitive] = dce
+    partial_eval.custom_partial_eval_rules[primitive] = partial_eval_rule
+
+
+def register_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
+    mlir.register_lowering(primitive, rule, cacheable=False)  # Or `operation_named` is overridden.
+    dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
+
+
+def zero_like(value: Any) -> Any:
+    return Zero(jax.typeof(value).to_tangent_aval())
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The `shard_map` axes over which a value may differ."""
+    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+
+
+def vary(value: Any, axes: frozenset[Any]) -> Any:
+    missing = tuple(sorted(axes - varying_axes(jax.typeof(value)), key=str))
+    if not missing:
+        return value
+    if hasattr(jax.lax, "pcast"):
+        return jax.lax.pcast(value, missing, to="varying")
+    return jax.lax.pvary(value, missing)  # type: ignore[attr-defined]
+
+
+def make_aval(shape: Sequence[int], dtype: Any, sharding: Any, varying: frozenset[Any]) -> Any:
+    extra: dict[str, Any] = {"vma": varying}
+    if hasattr(core, "ManualAxisType"):
+        extra = {"manual_axis_type": core.ManualAxisType(varying=varying)}
+    return core.ShapedArray(tuple(shape), dtype, sharding=sharding, **extra)
+
+
+def concrete(value: Any) -> Any:
+    """The array behind a tracer of eager differentiation, or None if there is none."""
+    return core.to_concrete_value(value)
+
+
+def is_on_cpu(array: Any) -> bool:
+    return array.sharding._device_assignment[0].platform == "cpu"
+
+
+def outermost_trace() -> Any:
+    """The transformation that was entered first, or None outside all of them."""
+    outermost, trace = None, core.trace_ctx.trace
+    while trace is not None and trace is not core.eval_trace:
+        outermost, trace = trace, getattr(trace, "parent_trace", None)
+    return outermost
+
+
+def is_node_class(cls: type) -> bool:
+    return cls in tree_util._registry
+
+
+def x64_enabled() -> bool:
+    return bool(config.enable_x64.value)
+
+
+def backends_started() -> bool:
+    return bool(xla_bridge._backends)  # The public query takes a lock, which a fork can strand.
+
+
+def work_is_pending() -> bool:
+    """Whether any array on any backend is still being computed."""
+    arrays = (a for backend in list(xla_bridge._backends.values()) for a in backend.live_arrays())
+    return not all(map(_is_settled, arrays))
+
+
+def _is_settled(array: Any) -> bool:
+    try:
+        return array.is_ready()
+    except (RuntimeError, ValueError):  # It was deleted or donated, or its computation failed.
+        return True
+
+
+@contextlib.contextmanager
+def computations_refused() -> Iterator[None]:
+    """Makes any JAX computation on this thread raise, even under a trace."""
+    with core.eval_context(), config.no_execution(True):
+        yield
+
+
+def keep_alive(ctx: Any, value: Any) -> None:
+    """Ties `value` to the executable that is being lowered."""
+    ctx.module_context.add_keepalive(value)
+
+
+def operation_named(name: str) -> Any:
+    """Names the HLO instructions made inside, which is what profiles show."""
+    name, location = name.replace(" ", "_"), mlir.ir.Location
+    return location.name(f"{name}:", location.name(name, location.current))  # Type, then name.
+
+
+def device_count(ctx: Any) -> int:
+    """The number of devices that will run the program being lowered."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, ShardingContext):
+        return context.num_devices
+    if isinstance(context, SPMDAxisContext):
+        return context.mesh.size
+    return context.axis_env.nreps  # pmap, before it was built on shard_map.
+
+
+def partitioner_decides(ctx: Any) -> bool:
+    """Whether XLA will split this program over a mesh, with no `shard_map` around the call."""
+    context = ctx.module_context.axis_context
+    return (
+        isinstance(context, ShardingContext)
+        and context.num_devices > 1
+        and context.abstract_mesh is not None
+        and context.device_assignment is not None
+    )
+
+
+def lower_partitioned(
+    ctx: Any, function: Any, operands: Sequence[Any], name: str, has_side_effect: bool
+) -> Any:
+    """Lowers a `custom_partitioning` function under `name`.
+
+    JAX names its callbacks by their address, which would make the HLO differ between ranks and
+    between runs.
+    """
+    closed = jax.make_jaxpr(function)(*ctx.avals_in)
+    (eqn,) = (e for e in closed.eqns if e.primitive is custom_partitioning.custom_partitioning_p)
+    ctx = ctx.replace(avals_out=closed.out_avals)
+    results = custom_partitioning._custom_partitioning_lowering_rule(ctx, *operands, **eqn.params)
+    attributes = results[0].owner.attributes
+    callbacks = custom_partitioning._sharding_callbacks
+    info = callbacks[mlir.ir.StringAttr(attributes["backend_config"]).value.encode()]
+    key = f"{name}/{ctx.module_context.platforms}/{info.mesh.shape_tuple}"
+    keep_alive(ctx, callbacks.setdefault(key.encode(), info))
+    attributes["backend_config"] = mlir.ir.StringAttr.get(key)
+    attributes["has_side_effect"] = mlir.ir.BoolAttr.get(has_side_effect)
+    return results

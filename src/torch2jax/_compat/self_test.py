@@ -1,0 +1,67 @@
+"""Checks, on first use, what torch2jax relies on but JAX and torch do not promise to keep."""
+
+import functools
+import re
+import warnings
+from typing import Any
+
+import jax
+import torch
+import torch.utils.checkpoint
+from jax._src.lax.control_flow import loops
+
+from ..errors import UntestedVersionWarning
+from . import stack_frames, torch_api
+
+NEWEST_TESTED = {"JAX": (0, 12), "torch": (2, 14)}
+
+_CONSEQUENCES = {
+    "compile": "every function is treated as compiled, which is slower",
+    "checkpoint": "functions that draw random numbers take turns",
+    "functional_call": "all calls take turns",
+    "scan": "grad may move a call with has_side_effect=True out of a scan",
+}
+
+
+@functools.cache
+def run_once() -> None:
+    """Gives one warning, if a release is newer than any tested or fails a check."""
+    problems = untested({"JAX": jax.__version__, "torch": torch.__version__})
+    stack_frames.unreliable.update(failed_checks())
+    for name in sorted(stack_frames.unreliable):
+        problems.append(f"the check for {name} failed, so {_CONSEQUENCES[name]}")
+    if problems:
+        warnings.warn(
+            f"torch2jax has not been tested with this installation: {'; '.join(problems)}. Upgrade "
+            "torch2jax, or run `python -m torch2jax doctor` to check it.",
+            UntestedVersionWarning,
+            stacklevel=2,
+        )
+
+
+def untested(versions: dict[str, str]) -> list[str]:
+    return [
+        f"{name} {version} is newer than {'.'.join(map(str, NEWEST_TESTED[name]))}"
+        for name, version in versions.items()
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) > NEWEST_TESTED[name]
+    ]
+
+
+def failed_checks() -> set[str]:
+    """The questions that `stack_frames` answers wrongly."""
+    seen: set[str] = set()
+
+    def look(*_: Any) -> None:
+        seen.update(stack_frames.enclosing_features())
+
+    module = torch.nn.Module()
+    module.forward = look
+    with torch_api.pristine_thread():
+        torch.func.functional_call(module, {}, ())
+        torch.utils.checkpoint.checkpoint(look, use_reentrant=False, preserve_rng_state=False)
+    # Running compiled code would start dynamo, so only the code of its wrapper is looked at.
+    if any("is_jit_tracing" in code.co_freevars for code in torch_api.compile_wrapper_code()):
+        seen.add("compile")
+    if hasattr(loops, stack_frames.SCAN_HOISTING):
+        seen.add("scan")
+    return _CONSEQUENCES.keys() - seen

@@ -1,0 +1,55 @@
+"""The few questions that only the Python stack can answer.
+
+torch keeps no flag for these, and JAX tells a rule nothing of why it is called. The answers depend
+on the names of their private modules and functions, so `self_test.py` asks each question once
+where the answer is known. One that fails is listed in `unreliable`, and gets its cautious answer.
+"""
+
+import sys
+import types
+from collections.abc import Iterator
+
+SCAN_HOISTING = "_scan_known_hoisting"
+unreliable: set[str] = set()
+
+
+def _frames() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def enclosing_features() -> set[str]:
+    """Which of "compile", "checkpoint" and "functional_call" the caller is inside.
+
+    Each of them changes process-wide state while it runs and restores it afterwards, so no trace
+    of it is left to see. To take a function for one of them only costs a lock.
+    """
+    found = unreliable & {"compile", "checkpoint", "functional_call"}
+    for frame in _frames():
+        module = frame.f_globals.get("__name__")
+        if module == "torch._dynamo.eval_frame" and "is_jit_tracing" in frame.f_code.co_freevars:
+            found.add("compile")  # `torch.compiler.disable` has its wrapper in that module too.
+        elif module == "torch.utils.checkpoint":
+            found.add("checkpoint")
+        elif module == "torch.nn.utils.stateless":
+            found.add("functional_call")
+    return found
+
+
+def called_by_user() -> bool:
+    """Whether the code that set off one of our function modes is not torch's own.
+
+    torch's layers ask for `requires_grad` only to choose between kernels that compute the same.
+    """
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in _frames())
+    return next(name for name in packages if name != "torch2jax") != "torch"
+
+
+def scan_is_hoisting() -> bool:
+    """Whether JAX is moving loop-invariant work out of a `scan` that it differentiates.
+
+    It moves calls with effects too, and a rule cannot tell this from any other partial evaluation.
+    """
+    return any(frame.f_code.co_name == SCAN_HOISTING for frame in _frames())

@@ -1,0 +1,321 @@
+"""torch's private API for tensors, threads, operators and graphs."""
+
+import contextlib
+import logging
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _device, _python_dispatch, _pytree
+
+_C: Any = torch._C
+aten: Any = torch.ops.aten
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+dispatch_mode_stack = _python_dispatch._get_current_dispatch_mode_stack
+without_function_modes = _C.DisableTorchFunction
+set_grad_enabled = _C._set_grad_enabled
+factory_functions = _device._device_constructors
+EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+from_capsule = _C._from_dlpack
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+# Memory
+
+
+def version(tensor: Tensor) -> int:
+    """A counter of in-place writes. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that holds the data of one seen inside `torch.vmap`."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for a tensor and its views, for as long as any of them lives."""
+    tensor = unwrapped(tensor)
+    return _C._storage_id(tensor) if _C._has_storage(tensor) else id(tensor)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The memory of an ordinary dense tensor."""
+    plain = _C._has_storage(tensor) and not _python_dispatch.is_traceable_wrapper_subclass(tensor)
+    return tensor.untyped_storage() if plain and not tensor._is_zerotensor() else None
+
+
+def storage_counters() -> tuple[Any, Any]:
+    """A function from a tensor to its storage's address, and one from that to its count of users.
+
+    The fast path reuses an input tensor only if its reference count shows that nothing else holds
+    it. That proves nothing unless the count includes references from C++, so this tests for it,
+    and the first function is None if it does not. Tensors are then made anew for each call.
+    """
+    tensor, holder = torch.empty(1, device="cpu"), torch.empty(1, device="cpu")
+    before = sys.getrefcount(tensor)
+    holder.grad = tensor
+    counted = hasattr(_C, "_storage_Use_Count") and sys.getrefcount(tensor) > before
+    return (_C._storage_id, _C._storage_Use_Count) if counted else (None, len)
+
+
+def give_own_memory(storage: torch.UntypedStorage) -> None:
+    """Moves a storage, and so all of its views, to a copy of its data, if this torch can."""
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(storage.clone())
+    elif storage.device.type == "cpu":
+        storage.share_memory_()
+
+
+def lazily_negated(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+# The calling thread's state
+
+_function_modes = _C._len_torch_function_stack
+# On a new thread, gradients are enabled and each of these returns something false.
+THREAD_SETTINGS = (
+    _C.is_inference_mode_enabled,
+    _C._is_any_autocast_enabled,
+    _function_modes,
+    _C._len_torch_dispatch_stack,
+)
+
+
+def thread_is_pristine() -> bool:
+    return torch.is_grad_enabled() and not any(setting() for setting in THREAD_SETTINGS)
+
+
+@contextlib.contextmanager
+def pristine_thread() -> Iterator[None]:
+    """Gives this thread the torch state of a new one."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(_function_modes()):
+            stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
+        stack.enter_context(without_dispatch_modes())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+            torch.set_autocast_enabled(kind, False)
+        yield
+
+
+# Fake tensors
+
+
+class Faker:
+    """Makes tensors that have a shape, a dtype and a device, but no data."""
+
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode(allow_fallback_kernels=False)
+        self._mode._allow_unsafe_data_ptr_access = False  # Or an extension would read from null.
+
+    def empty(self, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._on(device, torch.empty(shape, dtype=dtype, device="meta"))
+
+    def _on(self, device: torch.device, meta: Tensor) -> Tensor:
+        return self._mode.fake_tensor_converter.from_meta_and_device(self._mode, meta, device)
+
+    def like(self, tensor: Tensor) -> Tensor:
+        if is_fake(tensor):
+            return tensor
+        if storage_of(tensor) is None or tensor.is_quantized:
+            return self._mode.from_tensor(tensor.detach(), static_shapes=True)
+        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return self._on(tensor.device, meta)
+
+
+@contextlib.contextmanager
+def fake_errors_unlogged() -> Iterator[None]:
+    """torch logs a long traceback for each operator that fails on fake tensors."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+# Operators
+
+
+def operator_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, defaults included."""
+    schema = op._schema.arguments
+    named = {a.name: a.default_value for a in schema}
+    return named | {a.name: v for a, v in zip(schema, args, strict=False)} | kwargs
+
+
+def tensors_written(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    name = op._schema.name
+    if "batch_norm" in name and "backward" not in name:  # Their schemas leave the update out.
+        named = operator_arguments(op, args, kwargs)
+        if named.get("training", "update" in name or "gather" in name):
+            return tensors_in([named.get("running_mean"), named.get("running_var")])
+    if not op._schema.is_mutable or torch.Tag.inplace_view in op.tags:
+        return []
+    named = operator_arguments(op, args, kwargs)
+    schema = op._schema.arguments
+    return tensors_in([named[a.name] for a in schema if a.alias_info and a.alias_info.is_write])
+
+
+def is_plain_operator(op: Any) -> bool:
+    """False for operators that take functions, such as `torch.cond`."""
+    return isinstance(op, torch._ops.OpOverload)
+
+
+def reads_value(op: Any) -> bool:
+    """Whether `op` turns tensor data into a Python value or a shape."""
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
+
+
+def may_read_size(op: Any, args: tuple) -> bool:
+    """Whether `op` gives a shape, or a Python integer, that depends on tensor data."""
+    if op is aten.index.Tensor:
+        return any(t.dtype == torch.bool for t in tensors_in(args[1]))
+    if op is aten._local_scalar_dense.default:
+        return args[0].dtype != torch.bool and not args[0].is_floating_point()
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
+def introduces_tensor(op: Any) -> bool:
+    """Whether `op`'s argument was just made from Python data, by `torch.tensor` for example."""
+    return op is aten.lift_fresh.default
+
+
+def draws_random_numbers(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    name, named = op._schema.name, operator_arguments(op, args, kwargs)
+    if "backward" in name or "choice" in name:
+        return False
+    if any(named.get(switch) is False for switch in ("train", "training")):
+        return False
+    rates = ("dropout_p", "dropout", "p") if "dropout" in name else ("dropout_p", "dropout")
+    return all(named.get(rate) != 0 for rate in rates)
+
+
+def generator_id(generator: torch.Generator) -> int:
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def seed_generator(generator: torch.Generator, entropy: Callable[[int], bytes]) -> None:
+    """Seeds from `entropy(number_of_bytes)`.
+
+    On the CPU `manual_seed` keeps 32 bits, so a run of 100,000 keys would repeat a stream. The
+    Mersenne Twister's 624 words are filled instead: each is a uint64, after a 24-byte header.
+    """
+    generator.manual_seed(int.from_bytes(entropy(8), "little") >> 1)
+    if generator.device.type == "cpu":
+        state = generator.get_state()
+        words = torch.frombuffer(bytearray(entropy(4 * 624)), dtype=torch.int32)
+        state[24 : 24 + 8 * 624].view(torch.int32)[::2] = words
+        generator.set_state(state)
+
+
+def random_kernels() -> Iterator[tuple[Any, bool]]:
+    """The random operators that have kernels, and whether a generator can be passed in."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    keys = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    for name in _C._dispatch_get_all_op_names():
+        if name.startswith("aten::") and any(has_kernel(name, key) for key in keys):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            op = getattr(getattr(aten, packet), overload or "default")
+            takes_generator = any(a.name == "generator" for a in op._schema.arguments)
+            if takes_generator or torch.Tag.nondeterministic_seeded in op.tags:
+                yield op, takes_generator
+
+
+def has_cuda_kernel(op: Any) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), "CUDA")
+
+
+def math_attention(named: dict[str, Any]) -> Tensor:
+    """`scaled_dot_product_attention` from operators that have derivatives of every order."""
+    mask = named["attn_mask"]
+    if mask is not None and mask.dtype == torch.bool:
+        named = named | {"attn_mask": torch.where(mask, 0.0, -torch.inf).to(named["query"].dtype)}
+    return aten._scaled_dot_product_attention_math(**named)[0]
+
+
+def out_variant(op: Any) -> Any:
+    """The overload of a functional `op` that writes to `out=`, or None."""
+    wanted = [(a.name, str(a.type)) for a in op._schema.arguments] + [("out", "Tensor")]
+    for overload in op.overloadpacket.overloads():
+        candidate = getattr(op.overloadpacket, overload)
+        if [(a.name, str(a.type)) for a in candidate._schema.arguments] == wanted:
+            return candidate
+    return None
+
+
+def compile_wrapper_code() -> list[types.CodeType]:
+    """The code of the functions that `torch.compile` wraps a function in."""
+    from torch._dynamo.eval_frame import _TorchDynamoContext  # Slow, so not at the top.
+
+    constants = _TorchDynamoContext.__call__.__code__.co_consts
+    return [c for c in constants if isinstance(c, types.CodeType)]
+
+
+def compiler_is_working() -> bool:
+    """Whether `torch.compile` is tracing or tuning on this thread."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+# Autograd graphs
+
+
+def is_python_node(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def is_refusal(node: Any) -> bool:
+    """Whether `node` is what `once_differentiable` leaves in place of a derivative."""
+    return node is not None and node.name() == "torch::autograd::Error"
+
+
+def saved_tensor_hooks_refused() -> bool:
+    """True inside `torch.func.grad` and its kind."""
+    return not _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def lacks_derivative(error: BaseException) -> bool:
+    """torch has no class for this error. If it rewords it, the error reaches the user as it is."""
+    text = str(error)
+    return "no autograd formula" in text or ("derivative for" in text and "not implemented" in text)
+
+
+# Modules
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def forget_weight_identity(attributes: dict[str, Any]) -> None:
+    """Stops a copied RNN from noticing new weights: on CUDA it would repack them in place."""
+    if any(isinstance(r, weakref.ref) for r in attributes.get("_flat_weight_refs", ())):
+        attributes["_flat_weight_refs"] = [None] * len(attributes["_flat_weight_refs"])

@@ -1,0 +1,1 @@
+"""Runs torch code on the device and the stream that XLA chose."""

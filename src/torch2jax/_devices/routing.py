@@ -1,0 +1,194 @@
+"""Runs a function on XLA's device, wherever the tensors that it closes over live."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._base.side_table import SideTable
+from .._compat import torch_api
+from .._program.function import Function
+from .._program.policy import Policy
+from ..errors import ContractError
+from .placement import CPU, TO_NUMPY, call_across_devices, hides_writes
+from .replicas import Replicas, overlap, replicas_of, stamp_of
+
+_EXPOSE_MEMORY = (*TO_NUMPY, Tensor.cpu)
+_READ_VALUES = (Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__float__, Tensor.__int__)
+_ACCESS_GRAD = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
+_COPY_DEVICE = (Tensor.to, Tensor.type_as)
+
+
+@dataclasses.dataclass
+class _Use:
+    """A replica that is standing in for its original during one call."""
+
+    original: Tensor
+    replica: Tensor
+    version: int  # The replica's, when the two were last equal.
+    suspect: bool = False  # It may have been written to without a change of version.
+    left_at: Any = None  # The original's stamp when the function turned to another copy.
+
+
+gpus_used: SideTable[set[torch.device]] = SideTable("gpus", lambda _: set())
+
+
+def is_needed(function: Function, policy: Policy, device: torch.device) -> bool:
+    """Whether the function may close over a tensor that is not on `device`."""
+    if policy.remembers and len(gpus_used[function]) > 1:
+        return True  # What it stored on one GPU, it may read on another.
+    return any(t.device != device for t in policy.closed_over)
+
+
+@contextlib.contextmanager
+def forward(function: Function, policy: Policy, device: torch.device) -> Iterator[None]:
+    """Routes one run of the function, and then copies home the replicas that it wrote to."""
+    router = Router(device, replicas_of[function])
+    try:
+        with router:
+            yield
+    finally:
+        router.write_back(policy.written_closed_over)
+
+
+def backward(function: Function, policy: Policy, device: torch.device) -> "Router":
+    """Routes the user's code in a backward pass."""
+    return Router(device, replicas_of[function], only=policy.closed_over)
+
+
+class Router(TorchFunctionMode):
+    """Swaps each captured tensor for a replica on the device where it is needed.
+
+    That is the call's device, unless the operation's other operands are all tensors that the
+    function itself moved elsewhere: then the captured ones follow them.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        replicas: Replicas,
+        quiet: Any = contextlib.nullcontext,
+        only: Iterable[Tensor] | None = None,
+    ) -> None:
+        """`quiet()` hides the making of replicas from an observer.
+
+        `only` lists what is captured, for a backward pass: it did not see what was moved.
+        """
+        super().__init__()
+        self._device, self._replicas, self._quiet = device, replicas, quiet
+        self._only = None if only is None else set(map(torch_api.storage_id, only))
+        self._moved: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._uses: dict[int, dict[torch.device, _Use]] = {}  # By the original's id.
+        self._by_memory: dict[int, _Use] = {}
+        self._by_replica: dict[int, _Use] = {}
+        with torch_api.without_function_modes():
+            self._batches = replicas.batches_seen()
+
+    def _every_use(self) -> list[_Use]:
+        return [use for uses in self._uses.values() for use in uses.values()]
+
+    def original(self, tensor: Tensor) -> Tensor:
+        """The captured tensor for which `tensor`, or the tensor that it views, stands in."""
+        use = self._by_memory.get(torch_api.storage_id(tensor))
+        if use is None:  # `.data = ...` may have given the replica other memory.
+            use = self._by_replica.get(id(tensor))
+        return tensor if use is None else use.original
+
+    def _is_captured(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is on another device, and was not put there by this call."""
+        if tensor.device == self._device or id(tensor) in self._moved:
+            return False
+        # A replica has no history, so it would cut off the gradient of any of these.
+        transformed = torch_api.is_fake(tensor) or torch_api.unwrapped(tensor) is not tensor
+        if transformed or not tensor.is_leaf or tensor.is_meta:
+            return False
+        return self._only is None or torch_api.storage_id(tensor) in self._only
+
+    def _on(self, device: torch.device, tensor: Tensor, suspect: bool) -> Tensor:
+        uses = self._uses.setdefault(id(tensor), {})
+        for where, other in uses.items():
+            if where != device and other.left_at is None:
+                self._send_home(other, other.suspect)
+                other.suspect, other.left_at = False, stamp_of(tensor)
+        if tensor.device == device:
+            return tensor
+        use = uses.get(device)
+        if use is None or (use.left_at is not None and use.left_at != stamp_of(tensor)):
+            with self._quiet():
+                replica = self._replicas.get(tensor, device, self._batches.get(id(tensor)))
+            use = _Use(tensor, replica, torch_api.version(replica))
+            self._by_memory[torch_api.storage_id(replica)] = self._by_replica[id(replica)] = use
+        uses[device], use.left_at = use, None
+        use.suspect |= suspect
+        return use.replica
+
+    def _routed(self, func: Any, call: Any) -> Any:
+        """`call`, with its captured tensors where its other tensors are."""
+        tensors = torch_api.tensors_in(call)
+        captured = {id(t) for t in tensors if self._is_captured(t)}
+        if not captured:
+            return call
+        others = [t.device for t in tensors if id(t) not in captured and t.dim() > 0]
+        follow = others and self._device not in others and func not in _COPY_DEVICE
+        target = others[0] if follow else self._device
+        at_home = func in _EXPOSE_MEMORY or func in _READ_VALUES or func in _ACCESS_GRAD
+        suspect = hides_writes(func, call[1])
+
+        def route(tensor: Tensor) -> Tensor:
+            if id(tensor) not in captured:
+                return tensor
+            return self._on(tensor.device if at_home else target, tensor, suspect)
+
+        routed = torch_api.map_tensors(route, call)
+        if func in _EXPOSE_MEMORY and tensors[0].device == CPU:  # Any write may follow.
+            self._moved[id(tensors[0])] = tensors[0]
+        return routed
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = (args, kwargs or {})
+        with torch_api.without_function_modes():
+            routed = self._routed(func, call)
+        result = call_across_devices(func, routed[0], routed[1], self._device)
+        if func not in _ACCESS_GRAD:
+            with torch_api.without_function_modes():
+                for tensor in torch_api.tensors_in(result):
+                    elsewhere = tensor.device != self._device
+                    if elsewhere and not any(tensor is t for t in torch_api.tensors_in(call)):
+                        self._moved[id(tensor)] = tensor
+        return result
+
+    def write_back(self, mutated: Iterable[Tensor]) -> None:
+        """Copies updated replicas home. `mutated` names those whose version may not show it."""
+        with torch_api.without_function_modes():
+            ids = set(map(id, mutated := list(mutated)))
+            # An observed run may have met the tensor only through an alias, such as `.data`.
+            aliases = [t for t in mutated if not self._uses.get(id(t))]
+            for use in self._every_use():
+                written = id(use.original) in ids or any(overlap(use.original, t) for t in aliases)
+                self._send_home(use, written and use.left_at is None)
+
+    def _send_home(self, use: _Use, written: bool) -> None:
+        """Gives the original whatever the function has done to its replica."""
+        original, replica = use.original, use.replica
+        if replica.is_leaf and replica.grad is not None:
+            grad, replica.grad = replica.grad.to(original.device), None
+            original.grad = grad if original.grad is None else original.grad + grad
+        counted = torch_api.version(replica) != use.version
+        if not (written or counted):
+            return
+        if any(u is not use and overlap(u.original, original) for u in self._every_use()):
+            raise ContractError(
+                f"The function writes to a tensor on {original.device} that it closes over, and "
+                f"uses it through another view or device too. On {replica.device} those are "
+                "separate copies. Make the views inside the function, or pass the tensor in."
+            )
+        # Like the write itself: it has a history if that has, and is counted only if that was.
+        with torch.set_grad_enabled(not replica.is_leaf):
+            (original if counted else original.data).copy_(replica)
+        use.version = torch_api.version(replica)
+        self._replicas.forget(id(original))

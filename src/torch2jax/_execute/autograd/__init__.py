@@ -1,0 +1,1 @@
+"""Derivatives, by torch's autograd."""

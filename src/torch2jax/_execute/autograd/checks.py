@@ -1,0 +1,110 @@
+"""Checks hand-written backward passes before anything relies on their derivatives.
+
+autograd takes whatever it cannot see for a constant, which would be a silent zero.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat import torch_api
+from ...errors import MissingDerivative
+
+Gradients = Sequence[Tensor | None]
+
+
+def nodes_between(starts: Iterable[Any], stops: Iterable[Any]) -> set[Any]:
+    """The autograd nodes that lead to `starts`, as far back as `stops`."""
+    ends, pending = set(stops), list(starts)
+    found = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            pending += [] if node in ends else [before for before, _ in node.next_functions]
+    return found
+
+
+def is_opaque(node: Any) -> bool:
+    """Whether its backward is hand-written or sparse, and so may leave the graph with no error."""
+    name = node.name()
+    return torch_api.is_python_node(node) or "CppNode" in name or "Sparse" in name
+
+
+def irregular(likes: Sequence[Tensor]) -> list[Tensor]:
+    """Cotangents that nothing cancels, as subtracting a mean would cancel constant ones."""
+    generator = torch.Generator().manual_seed(0)
+    draws = (
+        torch.empty(t.shape, device="cpu").uniform_(0.5, 1.5, generator=generator) for t in likes
+    )
+    return [values.to(t) for values, t in zip(draws, likes, strict=True)]
+
+
+@contextlib.contextmanager
+def checked(
+    nodes: Iterable[Any], transposing: bool, on_constant: Callable[[str], None] | None
+) -> Iterator[None]:
+    """Checks the backward pass that runs inside, which must create a graph.
+
+    With `transposing` each backward must be linear. `on_constant` gets the name of a backward that
+    does not depend on its forward's inputs.
+    """
+
+    def hook_for(node: Any) -> Callable[[Gradients, Gradients], None]:
+        def hook(produced: Gradients, received: Gradients) -> None:
+            given = [t for t in received if t is not None and t.requires_grad]
+            made = [t for t in produced if t is not None]
+            if not given:
+                return
+            _require_graph(node, made)
+            made = [t for t in made if t.requires_grad]
+            if made and torch_api.is_python_node(node):
+                if transposing:
+                    _require_linear(node, made, given)
+                if on_constant and not _depends_on_inputs(node, made, given):
+                    on_constant(node.name())
+
+        return hook
+
+    with contextlib.ExitStack() as hooks:
+        for node in nodes:
+            hooks.enter_context(node.register_hook(hook_for(node)))
+        yield
+
+
+def _require_graph(node: Any, made: Sequence[Tensor]) -> None:
+    for t in made:
+        lost = not t.requires_grad and (t.layout != torch.strided or t.any())
+        if lost or torch_api.is_refusal(t.grad_fn):
+            remedy = (
+                "Write that backward with torch operators, without once_differentiable or detach."
+                if torch_api.is_python_node(node)
+                else "Use dense tensors and torch's own operators there."
+            )
+            raise MissingDerivative(f"{node.name()} is not itself differentiable. {remedy}")
+
+
+def _require_linear(node: Any, made: Sequence[Tensor], given: Sequence[Tensor]) -> None:
+    """A linear map B has <B(g), r> = <g, B'(r)>. One that clips or normalises does not."""
+    if any(t.layout != torch.strided or t.is_complex() for t in (*made, *given)):
+        return
+    signs = [t.detach().sign() for t in made]
+    pulled = torch.autograd.grad(made, given, signs, retain_graph=True, allow_unused=True)
+    terms = [g.detach().double() * p for g, p in zip(given, pulled, strict=True) if p is not None]
+    terms += [-t.detach().double().abs() for t in made]
+    error, scale = (sum(float(f(t).sum()) for t in terms) for f in (torch.positive, torch.abs))
+    noise = sum(torch.finfo(g.dtype).eps * float(g.detach().double().abs().sum()) for g in given)
+    if abs(error) > 0.03 * scale + 4 * noise:  # bfloat16 must pass.
+        raise MissingDerivative(
+            f"{node.name()} is not linear in the gradient that it receives, so it defines no "
+            "forward mode. Give the Function a jvp method."
+        )
+
+
+def _depends_on_inputs(node: Any, made: Sequence[Tensor], given: Sequence[Tensor]) -> bool:
+    forward = {node, *(before for before, _ in node.next_functions)}
+    stops = forward | {t.grad_fn for t in given}
+    return bool(forward & nodes_between((t.grad_fn for t in made), stops))

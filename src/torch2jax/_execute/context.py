@@ -1,0 +1,16 @@
+"""Where a program runs, and what will be asked of the autograd graph that it builds."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class RunContext(NamedTuple):
+    device: torch.device
+    # How many backward passes will follow. torch's fused and compiled kernels are good for one.
+    passes: int = 0
+    vectorised: bool = False  # This is inside `torch.vmap`.
+    looped: bool = False  # `torch.vmap` must not be used.
+
+    def with_passes(self, more: int) -> "RunContext":
+        return self._replace(passes=self.passes + more)

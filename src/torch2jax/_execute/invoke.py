@@ -1,0 +1,138 @@
+"""Runs the user's function once, under the modes that its policy asks for."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.dtypes import is_inexact
+from .._devices import routing
+from .._modes import higher_order, locks, randomness
+from .._observe.learned import learned, scan_closure
+from .._observe.observer import Observer
+from .._program.policy import Policy
+from .._program.signature import Signature
+from ..errors import ContractError, MissingDerivative
+from .arguments import prepare
+from .context import RunContext
+from .results import check_result, flatten_result
+
+
+def invoke(
+    signature: Signature,
+    operands: Sequence[Tensor],
+    context: RunContext,
+    leading: tuple[int, ...] = (),
+) -> list[Tensor]:
+    """The results, dense and on the context's device. `leading` is the shape of extra axes."""
+    inputs, policy = signature.inputs, learned[signature].policy
+    seed = None if inputs.seed_index is None else operands[inputs.seed_index]
+    arguments = prepare(signature, operands)
+    with contextlib.ExitStack() as modes:
+        if seed is not None or context.passes or policy.may_draw:
+            generators = randomness.CallGenerators(inputs, policy, seed, context.passes > 0)
+            modes.enter_context(generators.active(context.device))
+        if policy.observe:
+            result = _run_observed(signature, arguments, context)
+        else:
+            result = _run_informed(signature, policy, arguments, context, modes)
+    if policy.observe and _must_repeat(signature, context):
+        return invoke(signature, operands, context, leading)
+
+    results = flatten_result(signature, result, arguments)
+    rows = inputs.local_rows(operands, len(leading))
+    for i, (tensor, wanted) in enumerate(zip(results, signature.results, strict=True)):
+        shape = wanted.local_shape(rows) if rows else wanted.shape
+        check_result(signature, i, tensor, leading + shape)
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_dense()
+        # Integers stay wide here. The runner narrows them, where their values can be checked.
+        dtype = wanted.dtype if is_inexact(wanted.dtype) else tensor.dtype
+        results[i] = tensor.to(context.device, dtype)
+    return results
+
+
+def _run_informed(
+    signature: Signature,
+    policy: Policy,
+    arguments: list[Tensor],
+    context: RunContext,
+    modes: contextlib.ExitStack,
+) -> Any:
+    higher_order_pass = context.passes > 1
+    routed = routing.is_needed(signature.function, policy, context.device)
+    # torch cannot run compiled code for a second backward pass, under torch.vmap, or under a mode.
+    if policy.compiled and (higher_order_pass or context.vectorised or routed):
+        if policy.needs_key and higher_order_pass:
+            raise MissingDerivative(
+                "torch.compile gives only a first reverse-mode derivative, and uncompiled code "
+                "would draw other random numbers. Leave this function uncompiled."
+            )
+        modes.enter_context(locks.uncompiled())
+    if higher_order_pass:
+        modes.enter_context(higher_order.active())
+    elif policy.has_attention and context.vectorised and context.device.type == "cpu":
+        modes.enter_context(higher_order.active(only_attention=True))
+    if policy.no_grad and not context.passes:
+        modes.enter_context(torch.no_grad())
+    if not routed:
+        return signature.inputs.call(*arguments)
+    with routing.forward(signature.function, policy, context.device):
+        return signature.inputs.call(*arguments)
+
+
+@contextlib.contextmanager
+def like_forward(signature: Signature, context: RunContext, higher: bool) -> Iterator[None]:
+    """The modes for a backward pass.
+
+    A hand-written backward, or a checkpoint's recomputation, runs the user's code, and must find
+    the kernels and the devices that the forward pass had. `higher` says that the forward pass was
+    made for more than one backward pass.
+    """
+    policy = learned[signature].policy
+    with contextlib.ExitStack() as modes:
+        if higher:
+            modes.enter_context(higher_order.active())
+        if higher and policy.compiled:
+            modes.enter_context(locks.uncompiled())
+        if routing.is_needed(signature.function, policy, context.device):
+            modes.enter_context(routing.backward(signature.function, policy, context.device))
+        yield
+
+
+def _run_observed(signature: Signature, arguments: list[Tensor], context: RunContext) -> Any:
+    """With `output_shapes` there was no trial run, so the first real call is watched instead."""
+    inputs = signature.inputs
+    observer = Observer(inputs, scan_closure(inputs), trial=False)
+    try:
+        with higher_order.active() if context.passes > 1 else contextlib.nullcontext():
+            result = observer.run(arguments, context.device)
+    finally:
+        seen = observer.finish()
+    for _, index in signature.forwarded:
+        if index in seen.written_inputs:
+            raise ContractError(
+                f"{signature.function.name} changes {inputs.arguments[index].label}, which is "
+                "frozen. Leave out output_shapes, so that tracing can see this, or make it a "
+                "buffer."
+            )
+    learned[signature].record(seen)
+    return result
+
+
+def _must_repeat(signature: Signature, context: RunContext) -> bool:
+    """Whether an observed call drew other numbers than later calls with its key will.
+
+    Until it had run, nobody knew which generators the function uses, or that it draws at all.
+    """
+    policy = learned[signature].policy
+    if not policy.needs_key:
+        return False
+    if signature.inputs.is_seeded:
+        return policy.compiled or policy.seed_global_generator or bool(policy.shared_generators)
+    if context.passes:
+        raise signature.function.missing_key(needed_by="its derivative")
+    randomness.warn_unseeded(signature.function)
+    return False

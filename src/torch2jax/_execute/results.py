@@ -1,0 +1,65 @@
+"""Checks what the user's function returned against the signature that JAX has compiled for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._base import trees
+from .._base.dtypes import held_as
+from .._program.signature import Signature
+from ..errors import ContractError
+
+
+def flatten_result(signature: Signature, result: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors of `result` that XLA has buffers for."""
+    function, structure = signature.function, signature.result_structure
+    leaves: list[Tensor] = []
+    try:
+        trees.collect(structure, result, leaves)
+    except trees.Mismatch as bad:
+        if signature.declared and trees.count(structure) == 1:  # `[shape]` for `shape` will do.
+            leaves = trees.flatten(result, (Tensor,))[0]
+            if len(leaves) == 1:
+                return leaves
+        raise ContractError(
+            f"{function.name}: {function.result_label(bad.path)} is {bad.found}, but "
+            f"{_source(signature)} {bad.expected}. The structure of a result must not depend on "
+            "the data, and a number that does must be returned as a tensor."
+        ) from None
+    for position, argument in reversed(signature.forwarded):
+        if leaves.pop(position) is not arguments[argument]:
+            raise unseen_write(signature, argument)
+    return leaves
+
+
+def check_result(signature: Signature, index: int, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    dtype = signature.results[index].dtype
+    if tensor.shape != shape:
+        remedy = "correct output_shapes" if signature.declared else "pass examples like your data"
+        raise ContractError(
+            f"{signature.result_label(index)} has shape {tuple(tensor.shape)}, but "
+            f"{_source(signature)} shape {shape}. JAX needs shapes that do not depend on the data: "
+            f"pad the result to a fixed size, or {remedy}."
+        )
+    if held_as(tensor.dtype, signature.inputs.x64) != dtype:
+        remedy = ", or give output_shapes a jax.ShapeDtypeStruct" if signature.declared else ""
+        raise ContractError(
+            f"{signature.result_label(index)} has dtype {tensor.dtype}, but {_source(signature)} "
+            f"dtype {dtype}. Cast the result to one dtype{remedy}."
+        )
+
+
+def unseen_write(signature: Signature, index: int) -> ContractError:
+    """The error for a write to the operand at `index`, which lies in XLA's memory."""
+    arguments = signature.inputs.arguments
+    label = arguments[index].label if index < len(arguments) else "an operand of its derivative"
+    return ContractError(
+        f"{signature.function.name} changed {label} in place, on a path that its "
+        "first run did not take, so it had no private copy and the JAX array may have "
+        "changed. Call .clone() on that argument before writing to it."
+    )
+
+
+def _source(signature: Signature) -> str:
+    return "output_shapes says" if signature.declared else "tracing found"

@@ -1,0 +1,1 @@
+"""What torch code runs under: its generators, substitute kernels, output buffers and locks."""

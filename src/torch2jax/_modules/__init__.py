@@ -1,0 +1,1 @@
+"""`wrap_module`: an `nn.Module` as a pure function of its weights."""

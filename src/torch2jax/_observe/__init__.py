@@ -1,0 +1,1 @@
+"""Learns what a function does, from one watched run and from a scan of its closure."""

@@ -1,0 +1,1 @@
+"""The JAX primitive: its rules, its sharding and its lowering."""

@@ -1,0 +1,45 @@
+"""What one watched run of a function showed. `policy.py` says what follows from it."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Observations:
+    # It ran on tensors without data. It cannot have branched on the data, so every call does this.
+    covers_every_path: bool = False
+
+    # Its arguments, by their index.
+    written_inputs: frozenset[int] = frozenset()
+    kept_inputs: frozenset[int] = (
+        frozenset()
+    )  # It still referred to their memory after it returned.
+
+    # What it closes over.
+    closed_over: tuple[Tensor, ...] = ()
+    written_closed_over: tuple[Tensor, ...] = ()
+    generators: frozenset[int] = frozenset()  # The ids of `torch.Generator`s.
+    rebinds_state: bool = False  # It replaces values that others see, if only while it runs.
+    stores_tensors: bool = False  # It leaves tensors of its own there.
+
+    # Random numbers.
+    draws: bool = False
+    uses_global_generator: bool = False  # It seeds or rewinds torch's global generator itself.
+
+    # Autograd.
+    differentiates: bool = False  # It uses autograd itself.
+    uses_func_transforms: bool = False  # `torch.func.grad` and its kind.
+    reads_requires_grad: bool = False  # Its own code asks whether a tensor requires a gradient.
+
+    # Its operators.
+    compiled: bool = False  # It calls something that `torch.compile` made.
+    creates_tensors: bool = False  # It makes tensors without naming a device.
+    has_attention: bool = False
+    has_first_order_kernel: bool = False  # One of those in `_modes/higher_order.py`.
+    has_wrong_vmap_gradient: bool = False  # One that `torch.vmap` differentiates wrongly.
+    leaves_torch: bool = False  # It hands a value that it computed to NumPy or other code.
+    reads_sizes: bool = False  # It takes something from the data that could become a shape.
+    # Each pair is an operator call that makes a large result, and the index of that result.
+    large_results: tuple[tuple[Any, int], ...] = ()

@@ -1,0 +1,103 @@
+"""The precautions that a function's calls take.
+
+Each precaution costs time, so a call takes only those that the function was seen to need. This is
+the one place that decides, and the code that runs a call reads only the `Policy`.
+"""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from .._base.options import Options
+from .observations import Observations
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Policy:
+    """The defaults are for a function that has not been seen to run."""
+
+    observe: bool = True  # The call is watched, in place of a trial run.
+
+    # Arguments lie in XLA's memory, so the function may neither write to them nor keep them.
+    copied_inputs: frozenset[int] | None = None  # None for all of them.
+    copy_state: bool = True  # A module may update its buffers on a path that was not seen.
+    parameters_require_grad: bool = True  # Even when JAX asks for no derivative.
+
+    # What it closes over.
+    take_turns: bool = True  # Calls must not overlap.
+    closed_over: tuple[Tensor, ...] = ()  # These need replicas on other devices.
+    written_closed_over: tuple[Tensor, ...] = ()  # Their replicas must be copied home.
+    remembers: bool = False  # One call may read a tensor that an earlier one left.
+    place_new_tensors: bool = True  # It may make tensors without naming a device.
+
+    # Random numbers.
+    may_draw: bool = True
+    needs_key: bool = False  # It is known to draw, so a derivative cannot do without `rng=`.
+    seed_global_generator: bool = False  # Seed that one for the call, in place of a private one.
+    shared_generators: frozenset[int] = frozenset()  # Draws from these follow the key too.
+
+    # Autograd.
+    no_grad: bool = False  # A plain call would otherwise build a graph that nothing uses.
+    keep_graph: bool = True  # The graph of a forward call can be kept for the backward call.
+    graph_serves_any_order: bool = False  # That graph can go backward more than once.
+    check_constant_backward: bool = False  # A hand-written backward may compute outside torch.
+    compiled: bool = False  # torch cannot compose compiled code with everything.
+    has_attention: bool = False  # Its CPU kernel has no rule for `torch.vmap`.
+
+    # Each of these is None, or the reason why `vmap` needs a call for each row.
+    loop_always: str | None = None
+    loop_for_derivatives: str | None = None
+    loop_with_parameters: str | None = None  # For a module that has trainable parameters.
+
+    # Operator calls that write straight to XLA's buffer, each with the index of its result.
+    direct_outputs: tuple[tuple[Any, int], ...] = ()
+
+
+def policy(seen: Observations | None, options: Options) -> Policy:
+    """`seen` is None until the function has been observed."""
+    effects = "it has a side effect" if options.has_side_effect else None
+    if seen is None:
+        return Policy(loop_always=effects)
+
+    remembers = seen.stores_tensors or bool(seen.written_closed_over or seen.kept_inputs)
+    # Compiled code draws from the global generator, so it too needs that generator to itself.
+    needs_global_generator = seen.uses_global_generator or (seen.compiled and seen.draws)
+    # Inside `torch.vmap`, no tensor appears to require a gradient.
+    asks = "it asks whether a tensor requires a gradient" if seen.reads_requires_grad else None
+    wrong_gradient = None
+    if seen.has_wrong_vmap_gradient:
+        wrong_gradient = "torch.vmap gives one of its operators a wrong gradient"
+    # Only a loop gives each row the draws and the effects of a call of its own.
+    draws = "it draws random numbers" if seen.draws else None
+    stores = "it changes what it closes over" if remembers else None
+    # An `out=` buffer is XLA's, so it must not be kept, and autograd and dynamo refuse one.
+    can_write_directly = not (seen.compiled or remembers or seen.differentiates)
+
+    return Policy(
+        observe=False,
+        copied_inputs=seen.written_inputs | seen.kept_inputs,
+        copy_state=not seen.covers_every_path,
+        parameters_require_grad=seen.reads_requires_grad or seen.differentiates,
+        take_turns=seen.rebinds_state or bool(seen.written_closed_over) or needs_global_generator,
+        closed_over=seen.closed_over,
+        written_closed_over=seen.written_closed_over,
+        remembers=remembers,
+        place_new_tensors=seen.creates_tensors or not seen.covers_every_path,
+        may_draw=seen.draws or not seen.covers_every_path,
+        needs_key=seen.draws,
+        seed_global_generator=seen.uses_global_generator,
+        shared_generators=seen.generators,
+        no_grad=not seen.differentiates and any(t.requires_grad for t in seen.closed_over),
+        # `torch.func`'s transforms refuse to run under the hooks that let a graph outlive its call.
+        keep_graph=not seen.uses_func_transforms,
+        graph_serves_any_order=seen.covers_every_path
+        and not (seen.has_attention or seen.has_first_order_kernel or seen.compiled),
+        check_constant_backward=seen.leaves_torch,
+        compiled=seen.compiled,
+        has_attention=seen.has_attention,
+        loop_always=effects or draws or stores,
+        loop_for_derivatives=asks or wrong_gradient,
+        loop_with_parameters=asks,
+        direct_outputs=seen.large_results if can_write_directly else (),
+    )

@@ -1,1 +1,0 @@
-"""The JAX side: what runs while JAX traces and lowers."""

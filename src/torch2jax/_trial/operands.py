@@ -1,0 +1,80 @@
+"""Describes a call's arrays as operands: their types and roles, and the dtypes torch sees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._base import trees
+from .._base.dtypes import held_as, shared_dtype
+from .._base.trees import Branch
+from .._compat import jax_api
+from .._program.function import Function
+from .._program.mesh_layout import MeshLayout, per_argument
+from .._program.operand import ArrayType, Operand, Role
+from .._program.signature import Inputs
+from .examples import Example
+
+
+def rows_axes(function: Function, structure: Branch, avals: Sequence[Any]) -> list[int | None]:
+    """Each argument's axis of independent rows, from `batch_axes`."""
+    option = function.options.batch_axes
+    if option is None:
+        return [None] * len(avals)
+    named = option if type(option) is int else 0
+    axes = per_argument(function, structure, "batch_axes", named)
+    sizes = {}
+    for i, (axis, aval, path) in enumerate(zip(axes, avals, trees.paths(structure), strict=True)):
+        if axis is not None:
+            label = function.argument_label(path)
+            if type(axis) is not int or not -aval.ndim <= axis < aval.ndim:
+                raise ValueError(
+                    f"batch_axes gives axis {axis!r} for {label}, which has shape {aval.shape}. "
+                    "Give one that it has, or pass it by position with None."
+                )
+            axes[i] = axis % aval.ndim
+            sizes[label] = aval.shape[axis]
+    if len(set(sizes.values())) != 1:
+        raise ValueError(f"batch_axes must pick out axes of one size, but it finds {sizes}.")
+    return axes
+
+
+def describe_inputs(
+    function: Function,
+    examples: dict[Any, Example],
+    structure: Branch,
+    avals: Sequence[Any],
+    rows: Sequence[int | None],
+    layout: MeshLayout | None,
+    seed_words: int | None,
+) -> Inputs:
+    """With `out_specs` the types are those of one shard. Otherwise they are the whole call's."""
+    x64 = jax_api.x64_enabled()
+    operands, row_count = [], None
+    for i, (path, aval) in enumerate(zip(trees.paths(structure), avals, strict=True)):
+        label, shape = function.argument_label(path), aval.shape
+        dtype = shared_dtype(aval.dtype, f"{function.name}: {label}")
+        if layout is not None and function.options.out_specs is not None:
+            shape = layout.local_shape(shape, layout.in_specs[i], label)
+        if rows[i] is not None:
+            row_count = shape[rows[i]]
+        role, key = function.role_of(path)
+        torch_dtype = _torch_dtype(dtype, examples.get(path), x64)
+        operands.append(Operand(ArrayType.of(shape, dtype, rows[i]), role, label, torch_dtype, key))
+
+    if seed_words is not None:
+        # With `batch_axes` the seed has a row for each row, so that each shard gets its own.
+        seed = ArrayType.of((seed_words,), torch.int32)
+        if row_count is not None:
+            seed = ArrayType.of((row_count, seed_words), torch.int32, rows=0)
+        operands.append(Operand(seed, Role.SEED, "rng", torch.int32))
+    elif not operands and function.options.has_side_effect:
+        operands.append(Operand(ArrayType.of((), torch.int32), Role.ANCHOR, "", torch.int32))
+    return Inputs(function, structure, tuple(operands), x64)
+
+
+def _torch_dtype(dtype: torch.dtype, example: Example | None, x64: bool) -> torch.dtype:
+    """The example's dtype, if JAX holds that as `dtype`. By default, torch's int64 for indices."""
+    if example is not None and example.dtype is not None and held_as(example.dtype, x64) == dtype:
+        return example.dtype
+    return torch.int64 if dtype == torch.int32 and not x64 else dtype
