@@ -25,6 +25,10 @@ def torch2jax(
     lock: Any = None,
     has_side_effect: bool = False,
     on_error: str = "raise",
+    fuse: bool | str = False,
+    autocast: Any = None,
+    kwarg_axes: dict[str, Any] | None = None,
+    shard_scalars: str | None = None,
     **peer_options: Any,
 ) -> Callable[..., Any]:
     """Makes a JAX function of a torch function. It also works as a decorator.
@@ -51,6 +55,13 @@ def torch2jax(
             a lock object overrides that.
         has_side_effect: The call is never dropped, merged or hoisted.
         on_error: "raise", or "nan" to fill a failing call's floating results with NaN.
+        fuse: `True` compiles the function's operators with XLA, and calls torch only for those
+            that have no XLA form. With "strict", any such operator is an error.
+        autocast: A dtype. Forward and backward passes behave as under `torch.autocast`.
+        kwarg_axes: `batch_axes` for keyword arrays, by name. Those not named have their rows on
+            axis 0.
+        shard_scalars: With `batch_axes`, allows 0-d results, such as a loss. "mean" or "sum" says
+            how the shards' values are combined.
         **peer_options: Options of `wrap-torch2jax`: `depth`, `nondiff_argnums`, `nondiff_mask`,
             `use_zeros`, `use_torch_vjp` and `output_sharding_spec`.
     """
@@ -64,6 +75,10 @@ def torch2jax(
         lock=lock,
         has_side_effect=has_side_effect,
         on_error=on_error,
+        fuse=fuse,
+        autocast=autocast,
+        kwarg_axes=kwarg_axes,
+        shard_scalars=shard_scalars,
     )
     wrap = functools.partial(_wrap, options, peer, example_args, example_kw)
     return wrap if torch_fn is None else wrap(torch_fn)

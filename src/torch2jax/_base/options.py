@@ -1,7 +1,12 @@
 """The options of `torch2jax` and `wrap_module`, checked once."""
 
+import contextlib
 import dataclasses
 from typing import Any
+
+import torch
+
+from .dtypes import dtype_j2t
 
 LOOP_METHODS = ("sequential", "sequential_unrolled")
 LEADING_AXIS_METHODS = ("expand_dims", "broadcast_all", "legacy_vectorized")
@@ -17,6 +22,10 @@ class Options:
     lock: Any = None
     has_side_effect: bool = False
     on_error: str = "raise"
+    fuse: bool | str = False
+    autocast: torch.dtype | None = None
+    kwarg_axes: dict[str, Any] | None = None
+    shard_scalars: str | None = None
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "Options":
@@ -26,7 +35,7 @@ class Options:
                 raise TypeError(f"There is no option {name!r}. Pass {name}= to each call instead.")
             raise TypeError(
                 f"There is no option {name!r}. The options are example_kw, {', '.join(known)}, "
-                "and for wrap_module also method and shard_state."
+                "and for wrap_module also method, shard_state and shardings."
             )
         return cls(**given)
 
@@ -34,6 +43,18 @@ class Options:
         check_choice("vmap_method", self.vmap_method, (None, *LOOP_METHODS, *LEADING_AXIS_METHODS))
         check_choice("on_error", self.on_error, ("raise", "nan"))
         check_choice("has_side_effect", self.has_side_effect, (False, True))
+        check_choice("fuse", self.fuse, (False, True, "strict"))
+        check_choice("shard_scalars", self.shard_scalars, (None, "mean", "sum"))
+        if self.autocast is not None:
+            object.__setattr__(self, "autocast", _autocast_dtype(self.autocast))
+        if not isinstance(self.kwarg_axes, dict | None):
+            raise TypeError(
+                "kwarg_axes must be a dict from keywords to axes, such as {'mask': None}, not "
+                f"{self.kwarg_axes!r}."
+            )
+        for name in ("kwarg_axes", "shard_scalars"):
+            if getattr(self, name) is not None and self.batch_axes is None:
+                raise ValueError(f"{name} needs batch_axes. Pass batch_axes=0 too, for example.")
         if not (self.lock is None or type(self.lock) is bool or hasattr(self.lock, "__enter__")):
             raise TypeError(f"lock must be None, True, False or a lock object, not {self.lock!r}.")
         if self.in_specs is not None and self.out_specs is None:
@@ -43,7 +64,21 @@ class Options:
 
     def behaviour(self) -> tuple[Any, ...]:
         """The options that change what a call does, beyond the types that it takes and returns."""
-        return self.vmap_method, self.on_error, self.has_side_effect
+        return (
+            self.vmap_method,
+            self.on_error,
+            self.has_side_effect,
+            self.fuse,
+            self.autocast,
+            self.shard_scalars,
+        )
+
+
+def _autocast_dtype(given: Any) -> torch.dtype:
+    with contextlib.suppress(TypeError):  # It is no dtype at all.
+        if (dtype := dtype_j2t(given)) in (torch.float16, torch.bfloat16):
+            return dtype
+    raise ValueError(f"autocast must be bfloat16 or float16, of JAX or torch, not {given!r}.")
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:

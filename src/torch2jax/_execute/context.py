@@ -11,6 +11,8 @@ class RunContext(NamedTuple):
     passes: int = 0
     vectorised: bool = False  # This is inside `torch.vmap`.
     looped: bool = False  # `torch.vmap` must not be used.
+    # The tensors have no data, and their operators are being recorded for `fuse=`.
+    traced: bool = False
 
     def with_passes(self, more: int) -> "RunContext":
         return self._replace(passes=self.passes + more)

@@ -31,14 +31,14 @@ def invoke(
     seed = None if inputs.seed_index is None else operands[inputs.seed_index]
     arguments = prepare(signature, operands)
     with contextlib.ExitStack() as modes:
-        if seed is not None or context.passes or policy.may_draw:
+        if not context.traced and (seed is not None or context.passes or policy.may_draw):
             generators = randomness.CallGenerators(inputs, policy, seed, context.passes > 0)
             modes.enter_context(generators.active(context.device))
-        if policy.observe:
+        if policy.observe and not context.traced:
             result = _run_observed(signature, arguments, context)
         else:
             result = _run_informed(signature, policy, arguments, context, modes)
-    if policy.observe and _must_repeat(signature, context):
+    if policy.observe and not context.traced and _must_repeat(signature, context):
         return invoke(signature, operands, context, leading)
 
     results = flatten_result(signature, result, arguments)
@@ -62,10 +62,10 @@ def _run_informed(
     modes: contextlib.ExitStack,
 ) -> Any:
     higher_order_pass = context.passes > 1
-    routed = routing.is_needed(signature.function, policy, context.device)
+    routed = _is_routed(signature, policy, context)
     # torch cannot run compiled code for a second backward pass, under torch.vmap, or under a mode.
-    if policy.compiled and (higher_order_pass or context.vectorised or routed):
-        if policy.needs_key and higher_order_pass:
+    if policy.compiled and (higher_order_pass or context.vectorised or routed or context.traced):
+        if policy.needs_key and higher_order_pass and not context.traced:
             raise MissingDerivative(
                 "torch.compile gives only a first reverse-mode derivative, and uncompiled code "
                 "would draw other random numbers. Leave this function uncompiled."
@@ -83,6 +83,10 @@ def _run_informed(
         return signature.inputs.call(*arguments)
 
 
+def _is_routed(signature: Signature, policy: Policy, context: RunContext) -> bool:
+    return not context.traced and routing.is_needed(signature.function, policy, context.device)
+
+
 @contextlib.contextmanager
 def like_forward(signature: Signature, context: RunContext, higher: bool) -> Iterator[None]:
     """The modes for a backward pass.
@@ -97,7 +101,7 @@ def like_forward(signature: Signature, context: RunContext, higher: bool) -> Ite
             modes.enter_context(higher_order.active())
         if higher and policy.compiled:
             modes.enter_context(locks.uncompiled())
-        if routing.is_needed(signature.function, policy, context.device):
+        if _is_routed(signature, policy, context):
             modes.enter_context(routing.backward(signature.function, policy, context.device))
         yield
 

@@ -1,0 +1,57 @@
+"""Makes a `Signature` of what a function was found to return."""
+
+import hashlib
+
+from .._base import trees
+from .._base.dtypes import held_as, shared_dtype
+from .._observe.closure import ClosureScan
+from .._program.operand import ROWS, ArrayType
+from .._program.signature import Inputs, Signature
+from .run import Findings
+
+
+def make_signature(
+    inputs: Inputs, found: Findings, closure: ClosureScan, is_split: bool
+) -> Signature:
+    function, module = inputs.function, inputs.function.module
+    covers_every_path = found.observations is not None and found.observations.covers_every_path
+    rows = inputs.local_rows([operand.type for operand in inputs.operands]).get(ROWS)
+    results, forwarded, state, updated = [], [], [], []
+    for j, path in enumerate(trees.paths(found.structure)):
+        shape, dtype = found.results[j]
+        label, key = f"{function.name}: {function.result_label(path)}", function.state_key(path)
+        if module is not None and key is not None:
+            # A buffer that this run left alone may still be updated on another path.
+            if j in found.echoes and (covers_every_path or key in module.frozen):
+                forwarded.append((j, found.echoes[j]))
+                continue
+            state.append(key)
+            if j not in found.echoes:
+                updated.append(key)
+        elif rows is not None and shape[:1] != (rows,):
+            raise ValueError(
+                f"{label} has shape {shape}, but batch_axes promises that every result has the "
+                f"{rows} rows on axis 0. Return one value per row, and reduce in JAX."
+            )
+        rows_axis = 0 if rows is not None and key is None else None
+        dtype = held_as(shared_dtype(dtype, label), inputs.x64)
+        results.append(ArrayType.of(shape, dtype, rows_axis))
+    if module and updated and module.shard_state is None and (rows is not None or is_split):
+        raise ValueError(
+            f"{function.name} updates state[{updated[0]!r}], and each shard would update it from "
+            "its own rows. Pass shard_state='mean' to wrap_module to average the updates."
+        )
+
+    types = [(operand.type, operand.torch_dtype) for operand in inputs.operands]
+    behaviour = function.options.behaviour()
+    text = repr((function.name, closure.digest(), behaviour, types, results, forwarded, inputs.x64))
+    return Signature(
+        inputs,
+        found.structure,
+        tuple(results),
+        tuple(forwarded),
+        state_count=len(state),
+        declared=found.observations is None,
+        has_unconfirmed_empty_result=not covers_every_path and any(0 in r.shape for r in results),
+        digest=hashlib.sha256(text.encode()).hexdigest(),
+    )
