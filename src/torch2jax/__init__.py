@@ -10,6 +10,7 @@ from . import _format1
 from . import errors as errors
 
 if _typing.TYPE_CHECKING:
+    from ._api.jax2torch import jax2torch
     from ._api.peer_names import (
         Size,
         compile_and_import_module,
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "torch2jax": "_api.wrap",
+    "jax2torch": "_api.jax2torch",
     "wrap_module": "_modules.wrap",
     "write_back": "_modules.weights",
     "j2t": "_base.convert",
@@ -50,6 +52,7 @@ __all__ = [
     "dtype_j2t",
     "dtype_t2j",
     "j2t",
+    "jax2torch",
     "t2j",
     "torch2jax",
     "torch2jax_auto",

@@ -1,0 +1,131 @@
+"""`jax2torch()`, and the callable that it returns."""
+
+import functools
+import sys
+import threading
+import types
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from ..._base import trees
+from ..._compat import jax2torch_api as compat
+from ..wrapped import name_of
+from .executable import check_jax_can_run
+from .specialisation import Specialisation
+
+_MAX_SPECIALISATIONS = 256
+
+# Dynamo's graphs can hold a string, but not an object of ours.
+_functions: "weakref.WeakValueDictionary[str, JaxFunction]" = weakref.WeakValueDictionary()
+
+
+def jax2torch(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a torch function of a JAX function. It also works as a decorator.
+
+    The result takes tensors where `fn` takes arrays, in any containers, and returns tensors. NumPy
+    arrays, JAX arrays and JAX keys may be passed too. Other arguments are static. `fn` is traced
+    and compiled once for each signature, and runs on the device of its tensors.
+
+    Autograd, `torch.func`, `torch.utils.checkpoint` and `torch.compile` all apply to it.
+
+    Args:
+        fn: Any function that `jax.jit` can trace. What it closes over is constant.
+    """
+    if isinstance(fn, torch.nn.Module):
+        raise TypeError(
+            f"fn is a torch module ({type(fn).__name__}), but jax2torch takes a JAX function. To "
+            "call torch from JAX, use torch2jax or wrap_module."
+        )
+    if not callable(fn):
+        raise TypeError(f"fn must be a JAX function, not {type(fn).__name__}.")
+    return JaxFunction(fn)
+
+
+class JaxFunction:
+    """A JAX function as a torch function."""
+
+    @compat.hidden_from_dynamo
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn, self._name = fn, name_of(fn)
+        self._specialisations: dict[Any, Specialisation] = {}
+        self._mutex = threading.Lock()
+        self._token = uuid.uuid4().hex
+        self.__name__ = self.__qualname__ = self._name
+        functools.update_wrapper(self, fn, updated=())
+        _functions[self._token] = self
+        torch.compiler.allow_in_graph(_call_in_graph)  # Not on import: it loads dynamo.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return _call_in_graph(self._token, args, kwargs)
+        return _call(self, args, kwargs)
+
+    def specialised(self, structure: trees.Structure, leaves: list[Any]) -> Specialisation:
+        signature = (structure, compat.trace_settings(), *self._leaf_types(leaves))
+        found = self._specialisations.get(signature)
+        if found is not None:
+            return found
+        made = Specialisation(self._fn, self._name, structure, leaves)
+        with self._mutex:
+            if len(self._specialisations) >= _MAX_SPECIALISATIONS:
+                del self._specialisations[next(iter(self._specialisations))]
+            return self._specialisations.setdefault(signature, made)
+
+    def _leaf_types(self, leaves: list[Any]) -> list[Any]:
+        found: list[Any] = []
+        has_tensor = False
+        for leaf in leaves:
+            if isinstance(leaf, Tensor):
+                if leaf.is_nested:
+                    raise TypeError(f"{self._name}: JAX has no nested tensors. Pad them first.")
+                # `int` fixes a size that `torch.compile` has left symbolic.
+                found.append((tuple(map(int, leaf.shape)), leaf.dtype, leaf.device, leaf.layout))
+                has_tensor = True
+            elif isinstance(leaf, jax.core.Tracer):
+                raise TypeError(
+                    f"{self._name} is a jax2torch function, but an argument is being traced by "
+                    "JAX. In JAX code, call the original function, which is its __wrapped__."
+                )
+            else:
+                found.append((leaf.shape, leaf.dtype))
+        return found if has_tensor else [*found, torch.get_default_device()]
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """As a decorator on a method, it takes `self` like any other argument."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __deepcopy__(self, memo: Any) -> "JaxFunction":
+        """Like a function, it is shared by the copies of a module, and so is its compiled code."""
+        return self
+
+    def __reduce__(self) -> Any:
+        found: Any = sys.modules.get(self.__module__)
+        for part in self.__qualname__.split("."):
+            found = getattr(found, part, None)
+        if found is self:  # As a decorator, it has taken the function's place in its module.
+            return self.__qualname__
+        return jax2torch, (self._fn,)
+
+    def __repr__(self) -> str:
+        return f"<jax2torch function {self._name}>"
+
+
+@compat.hidden_from_dynamo
+def _call(function: JaxFunction, args: Any, kwargs: Any) -> Any:
+    check_jax_can_run(function.__name__)
+    leaves, structure = trees.flatten((args, kwargs))
+    return function.specialised(structure, leaves)(leaves)
+
+
+def _call_in_graph(token: str, args: Any, kwargs: Any) -> Any:
+    """One node of dynamo's graph. torch's later tracers look inside, and find our operator.
+
+    If a graph cannot hold the arguments, dynamo breaks the graph and this is an ordinary call.
+    """
+    return _call(_functions[token], *compat.as_user_wrote((args, kwargs)))

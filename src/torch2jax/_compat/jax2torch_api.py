@@ -1,0 +1,143 @@
+"""The private API of JAX and of torch that only `jax2torch` uses."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jax._src import config
+from jax._src.lib import _jax
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+
+_C: Any = torch._C
+
+# JAX's settings
+
+x64_mode: Any = config.enable_x64
+trace_settings: Callable[[], Any] = config.trace_context  # The ones that key `jax.jit`'s cache.
+
+
+def jit_is_disabled() -> bool:
+    return bool(config.disable_jit.value)
+
+
+def computations_are_refused() -> bool:
+    """Whether this thread is inside a function that `torch2jax` wraps."""
+    return bool(config.no_execution.value)
+
+
+# DLPack. The public functions take five times as long, which a small call would be made of.
+
+
+def array_over(tensor: Tensor, device: Any, ready_on: int | None) -> Any:
+    """A JAX array over a tensor's memory. XLA reads it after the work now in stream `ready_on`."""
+    return _jax.dlpack_managed_tensor_to_buffer(_C._to_dlpack(tensor), device, ready_on)
+
+
+def tensor_over(array: Any, waiting: int | None) -> Tensor:
+    """A tensor over an array's memory. Stream `waiting`, or else the host, waits for its values."""
+    return _C._from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array, stream=waiting))
+
+
+def dlpack_stream(stream: torch.cuda.Stream) -> int:
+    """DLPack calls CUDA's default stream 1, and ROCm's 0."""
+    return stream.cuda_stream or (0 if torch.version.hip else 1)
+
+
+# What torch is doing to the current call
+
+transform_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+
+def tracer_is_active() -> bool:
+    """Whether a dispatch mode, or `torch.jit.trace`, expects to see every operator."""
+    return _C._len_torch_dispatch_stack() > 0 or _C._is_tracing()
+
+
+def innermost_transform_is_vmap() -> bool:
+    return _C._functorch.peek_interpreter_stack().key() == _C._functorch.TransformType.Vmap
+
+
+def forward_mode_is_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """False if one is of a subclass, as the tensors of torch's tracers are."""
+    return _PLAIN.issuperset(map(type, tensors))
+
+
+@contextlib.contextmanager
+def outside_transforms(tensor: Tensor) -> Iterator[Tensor | None]:
+    """An integer tensor as one whose data can be read in the block, or None if it is batched."""
+    while _C._functorch.is_gradtrackingtensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    with _C._DisableFuncTorch():
+        yield None if _C._functorch.is_batchedtensor(tensor) else tensor
+
+
+def apply_untransformed(function: Any, first: Any, *tensors: Tensor) -> Any:
+    """`function.apply` outside `torch.func`, without its slow search for default arguments."""
+    unwrapped = map(_C._functorch.unwrap_if_dead, tensors)
+    return super(torch.autograd.Function, function).apply(first, *unwrapped)  # type: ignore[misc]
+
+
+# The vmap of `torch.autograd`, which is older than `torch.vmap`
+
+_is_legacy_batched = _C._functorch.is_legacy_batchedtensor
+_LEGACY_LEVELS = range(64)
+
+
+class LegacyBatch(NamedTuple):
+    """Tensors with one level's batch axis made visible, as axis 0 of those that have it."""
+
+    tensors: list[Tensor]
+    axes: tuple[int | None, ...]
+    size: int
+    level: int
+
+    def hide(self, tensor: Tensor) -> Tensor:
+        return torch._add_batch_dim(tensor, 0, self.level)
+
+
+def _has_level(tensor: Tensor, level: int) -> bool:
+    """torch uses the size that it is given only if the tensor has no axis at that level."""
+    first, second = (torch._remove_batch_dim(tensor, level, size, 0) for size in (1, 2))
+    return first.shape == second.shape
+
+
+def expose_legacy_batch(tensors: Sequence[Tensor]) -> LegacyBatch | None:
+    batched = list(filter(_is_legacy_batched, tensors))
+    if not batched:
+        return None
+    # The highest level goes first and so comes back last, since torch adds levels only upwards.
+    level = max(n for n in _LEGACY_LEVELS if any(_has_level(x, n) for x in batched))
+    axes = tuple(0 if _is_legacy_batched(x) and _has_level(x, level) else None for x in tensors)
+    exposed = [
+        x if axis is None else torch._remove_batch_dim(x, level, 1, 0)
+        for x, axis in zip(tensors, axes, strict=True)
+    ]
+    return LegacyBatch(exposed, axes, exposed[axes.index(0)].shape[0], level)
+
+
+# torch.compile
+
+hidden_from_dynamo: Any = _disable_dynamo  # `torch.compiler.disable`, but it loads dynamo lazily.
+_SYMBOLIC: dict[type, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_UNSAFE = getattr(torch.Tag, "cudagraph_unsafe", None)
+NOT_IN_CUDA_GRAPHS: dict[str, Any] = {} if _UNSAFE is None else {"tags": (_UNSAFE,)}
+
+
+def as_user_wrote(value: Any) -> Any:
+    """Undoes what a graph does to arguments: it freezes containers, and makes numbers symbolic."""
+    if type(value) is tuple:
+        return tuple(map(as_user_wrote, value))
+    if type(value) in (list, immutable_list):
+        return list(map(as_user_wrote, value))
+    if type(value) in (dict, immutable_dict):
+        return {key: as_user_wrote(item) for key, item in value.items()}
+    return _SYMBOLIC[type(value)](value) if type(value) in _SYMBOLIC else value
