@@ -1,13 +1,14 @@
-"""Whether the installed jaxlib can load the handler. It imports neither JAX nor torch."""
+"""Whether the installed jaxlib can load the handler. Importing this needs neither JAX nor torch."""
 
 import importlib.metadata
 import importlib.util
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 OLDEST_JAXLIB = (0, 7, 2)
 NEWEST_TESTED_FFI = (0, 5)  # That of jaxlib 0.12.1.
+REMEDY_FOR_REFUSAL = "Upgrade torch2jax-aot, or install an older JAX."
 
 
 class Problem(NamedTuple):
@@ -46,7 +47,27 @@ def check(built: tuple[int, int], version: str, runtime: tuple[int, int] | None)
     if runtime > max(built, NEWEST_TESTED_FFI):
         return Problem(
             False,
-            f"{versions}, which is newer than any it was tested with. XLA keeps old versions "
-            "working for 12 months. If JAX fails to start, upgrade torch2jax or downgrade JAX.",
+            f"{versions}, which is newer than any it was tested with. If wrapped calls fail, "
+            "upgrade torch2jax or downgrade JAX.",
         )
     return None
+
+
+def require_accepted(handler: Any, built: tuple[int, int]) -> None:
+    """Raises an ImportError if XLA refuses the handler, as it does once its FFI version is dropped.
+
+    No header says which versions XLA still accepts, so XLA must be asked. The public way to
+    register a handler only queues it until a backend starts, and a refusal then stops that backend,
+    for all of the process. This offers it to the CPU's registry at once and starts nothing. A GPU
+    plugin has jaxlib's version, so it would give the same answer.
+    """
+    from jaxlib import _jax
+
+    try:
+        _jax.register_custom_call_target("torch2jax_offered", handler, "cpu", api_version=1)
+    except RuntimeError as error:
+        version = importlib.metadata.version("jaxlib")
+        raise ImportError(
+            f"jaxlib {version} refuses torch2jax's compiled library, which was built for XLA's FFI "
+            f"{built[0]}.{built[1]}. {REMEDY_FOR_REFUSAL}"
+        ) from error

@@ -39,11 +39,17 @@ def _after_fork() -> None:
         _core.refuse_after_fork()
 
 
-if problem := abi.check(_core.ffi_version, *abi.installed_jaxlib()):
-    if problem.fatal:
+def _check_jaxlib() -> None:
+    """Comes before the handler is registered, so that JAX can still start if it is unusable."""
+    problem = abi.check(_core.ffi_version, *abi.installed_jaxlib())
+    if problem and problem.fatal:
         raise ImportError(problem.message)
-    warnings.warn(problem.message, RuntimeWarning, stacklevel=2)
+    abi.require_accepted(_core.handlers["cpu"], _core.ffi_version)
+    if problem:
+        warnings.warn(problem.message, RuntimeWarning, stacklevel=2)
 
+
+_check_jaxlib()
 _core.set_converter(torch.Tensor, torch_api.EXCHANGE_API, _from_capsule)
 _core.set_shortcut_hooks(
     torch.is_grad_enabled,
