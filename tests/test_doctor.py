@@ -13,7 +13,9 @@ import sys
 import textwrap
 from pathlib import Path
 
+import jax
 import pytest
+from outdated_handler import OUTDATED_HANDLER
 
 import torch2jax
 from torch2jax import _core
@@ -22,6 +24,8 @@ from torch2jax._compat import abi
 from torch2jax._doctor import child, gather, report, steps
 from torch2jax._doctor.facts import Facts
 from torch2jax._doctor.judge import judge, versions
+from torch2jax._doctor.probe import on_both
+from torch2jax._doctor.probe.session import WrongData
 from torch2jax._doctor.steps import Step
 
 pytestmark = pytest.mark.host
@@ -70,6 +74,8 @@ cuda = types.SimpleNamespace(
     is_initialized=lambda: True,
     device_count=lambda: COUNT,
     get_device_name=lambda index: "Imitation",
+    get_device_capability=lambda index: (8, 0),
+    get_arch_list=lambda: ["sm_80"],
     mem_get_info=lambda device: (7 << 30, 8 << 30),
 )
 """
@@ -154,19 +160,31 @@ def wheel(directory, name, version, *requires):
     (info / "METADATA").write_text("\n".join(lines + [f"Requires-Dist: {r}" for r in requires]))
 
 
-def machine(jax=0, torch=None, *, cuda="13.0", hip=None, free=79.5, env=None, **more):
+def machine(
+    jax=0,
+    torch=None,
+    *,
+    cuda="13.0",
+    hip=None,
+    free=79.5,
+    env=None,
+    gpu=(9, 0),
+    code="sm_90",
+    **more,
+):
     """The facts of a node where everything starts, with `jax` and `torch` GPUs of 80 GiB."""
     torch = jax if torch is None else torch
     devices = [{"name": f"cuda:{i}", "kind": "H100"} for i in range(jax)]
     cpu = [{"name": "cpu:0", "kind": "cpu"}]
     memory = {"free": int(free * GIB), "total": 80 * GIB}
     build = {"version": "2.11.0", "file": "torch.py", "cuda": cuda, "hip": hip}
+    seen = {"gpus": ["H100"] * torch, "capabilities": [gpu] * torch, "architectures": code.split()}
     done = [
         Step(steps.IMPORT_TORCH, value=build),
         Step(
             steps.START_JAX, value={"platform": "gpu" if jax else "cpu", "devices": devices or cpu}
         ),
-        Step(steps.START_TORCH, value={"gpus": ["H100"] * torch, "why_none": "no driver"}),
+        Step(steps.START_TORCH, value=seen | {"why_none": "no driver"}),
         *(Step(steps.MEMORY, (f"cuda:{i}",), value=memory) for i in range(torch)),
     ]
     environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **(env or {})}
@@ -196,6 +214,22 @@ def test_a_sound_installation_passes_every_check(site):
     for check in (steps.TORCH_DEVICE, steps.SHARDED):
         assert f"{check} 1 of 1 passed" in text
     assert "ERROR" not in text and "a-secret" not in text
+
+
+@slow
+def test_it_passes_on_pretend_gpus_that_share_one_pool(mock_cuda):
+    found, facts = diagnose(
+        XLA_PYTHON_CLIENT_ALLOCATOR="cuda_async", PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync"
+    )
+    assert list(found) == ["memory-pool-untried"]
+    for check in (steps.POOL, steps.CALL, steps.GRADIENT):
+        assert [outcomes(facts, check)[f"cuda:{i}",] for i in (0, 1)] == ["ok", "ok"]
+    assert list(outcomes(facts, steps.SHARDED).values()) == ["ok"]
+
+
+def test_the_check_of_the_pool_fails_when_there_are_two(mock_cuda):
+    with pytest.raises(WrongData, match="torch's pool grew by"):
+        on_both.share_pool(jax.devices("gpu")[0], "cuda:0")
 
 
 @slow
@@ -316,13 +350,13 @@ def test_jax_that_starts_only_without_the_others(site):
         __version__, Array, jit, default_backend = "1", object, lambda f: f, lambda: "cpu"
         def local_devices():
             if "torch" in sys.modules:
-                print("XLA FFI handler has an unsupported API version")
+                print("undefined symbol: cudnnCreate")
                 os.abort()
             return []
     """
     site(jax=textwrap.dedent(source), torch=TORCH_WITH_GPUS)
     found, _ = diagnose()
-    assert "unsupported API version" in found["start-conflict"]["detail"]
+    assert "cudnnCreate" in found["start-conflict"]["detail"]
     assert "jax-start" not in found
 
 
@@ -425,6 +459,22 @@ def test_a_jaxlib_outside_the_handlers_range(site, tmp_path, version, ffi, code,
     finding = diagnose()[0][code]
     assert words in finding["message"] and "JAX" in finding["remedy"]
     assert finding["severity"] == ("warning" if code == "abi-untested" else "error")
+
+
+@slow
+def test_a_jax_that_has_dropped_the_handlers_version(site):
+    site(torch=BROKEN, sitecustomize=OUTDATED_HANDLER)
+    found, facts = diagnose()
+    assert "older JAX" in found["abi-unsupported"]["remedy"]
+    assert "API version (0.0)" in found["abi-unsupported"]["detail"]
+    assert outcomes(facts, steps.JAX_DEVICE) == {("cpu:0",): "ok"}
+
+
+def test_a_refusal_replaces_the_warning_about_an_untested_jax():
+    handler = Step(steps.HANDLER, value={"ffi": (0, 1)})
+    refused = Step(steps.OFFER_HANDLER, outcome="raised")
+    facts = Facts(jaxlib=("0.99.0", (0, 99)), steps=(handler, refused))
+    assert verdict(facts) == ["error abi-unsupported"]
 
 
 def test_the_import_error_that_an_old_jaxlib_causes_is_not_repeated():
@@ -549,6 +599,36 @@ def test_remedies_fit_the_build(tmp_path):
     assert "driver" in judge(machine(1, 0))[0].remedy
 
 
+@pytest.mark.parametrize("processor", ["x86_64", "aarch64"])
+def test_a_torch_without_cuda_is_found_on_a_login_node(tmp_path, processor):
+    wheel(tmp_path, *PLUGIN12)
+    facts = machine(0, cuda=None, packages=gather.installed([str(tmp_path)]), machine=processor)
+    assert verdict(facts) == ["warning torch-without-cuda"]
+    assert ("PyTorch's own index" in judge(facts)[0].remedy) == (processor == "aarch64")
+    assert verdict(machine(1, 0, cuda=None, packages=facts.packages)) == ["error torch-on-cpu"]
+
+
+CUDA13_CODE = "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "code", "remedy"),
+    [
+        ((7, 0), CUDA13_CODE, "[cuda12]"),
+        ((6, 0), CUDA13_CODE, "CUDA 12.6"),
+        ((12, 0), "sm_70 sm_80 sm_90a", "newer torch"),
+        ((8, 9), CUDA13_CODE, None),
+        ((10, 3), CUDA13_CODE, None),
+        ((12, 0), "sm_90 compute_90", None),
+        ((9, 4), "gfx90a gfx942", None),
+    ],
+)
+def test_a_gpu_that_torch_has_no_kernels_for(gpu, code, remedy):
+    facts = machine(2, gpu=gpu, code=code)
+    assert verdict(facts) == (["error gpu-unsupported"] if remedy else [])
+    assert remedy is None or remedy in judge(facts)[0].remedy
+
+
 def test_a_platform_with_no_handler():
     start = Step(steps.START_JAX, value={"platform": "tpu", "devices": []})
     assert verdict(Facts(steps=(start,))) == ["error platform-unsupported"]
@@ -587,6 +667,20 @@ def xla(**settings):
 )
 def test_preallocation(env, free, expected):
     assert verdict(machine(2, free=free, env=env)) == expected
+
+
+@pytest.mark.parametrize(
+    ("conf", "outcome", "expected"),
+    [
+        ("backend:cudaMallocAsync", "ok", ["warning memory-pool-untried"]),
+        ("x:1, backend: cudaMallocAsync", "wrong", ["error memory-pool-split"]),
+        ("backend:native", None, ["warning memory-preallocated"]),
+    ],
+)
+def test_one_memory_pool(conf, outcome, expected):
+    facts = machine(1, env=xla(ALLOCATOR="cuda_async") | {"PYTORCH_CUDA_ALLOC_CONF": conf})
+    checked = [Step(steps.POOL, ("cuda:0",), outcome)] if outcome else []
+    assert verdict(dataclasses.replace(facts, steps=(*facts.steps, *checked))) == expected
 
 
 def test_preallocation_is_judged_on_the_fullest_gpu():

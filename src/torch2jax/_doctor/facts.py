@@ -16,6 +16,7 @@ class Package:
 @dataclasses.dataclass(frozen=True)
 class Facts:
     host: str = ""
+    machine: str = ""  # The type of processor, such as "aarch64".
     python: str = ""
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     packages: dict[str, Package] = dataclasses.field(default_factory=dict)

@@ -18,7 +18,7 @@ _PACKAGES = re.compile(r"jax|jaxlib|torch|numpy|jax-(cuda|rocm)\d+-(plugin|pjrt)
 _VARIABLES = re.compile(
     r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(DEVICE_ORDER|MODULE_LOADING)|LD_LIBRARY_PATH"
     r"|JAX_(PLATFORMS|PLATFORM_NAME|LOCAL_DEVICE_IDS|NUM_CPU_DEVICES)|XLA_FLAGS"
-    r"|XLA_(PYTHON_)?CLIENT_(PREALLOCATE|MEM_FRACTION|ALLOCATOR)"
+    r"|XLA_(PYTHON_)?CLIENT_(PREALLOCATE|MEM_FRACTION|ALLOCATOR)|PYTORCH_(CUDA_)?ALLOC_CONF"
     r"|(LOCAL_)?(RANK|WORLD_SIZE)|OMPI_COMM_WORLD_(LOCAL_)?(RANK|SIZE)"
     r"|SLURM_(JOB_ID|NTASKS|PROCID|LOCALID|NODEID|GPUS_ON_NODE|(STEP_)?TASKS_PER_NODE"
     r"|STEP_NODELIST|STEP_NUM_TASKS)"
@@ -30,6 +30,7 @@ def gather(timeout: float) -> Facts:
     packages = installed(sys.path)
     return Facts(
         host=f"{platform.node()} ({platform.system()} {platform.machine()})",
+        machine=platform.machine(),
         python=f"{platform.python_version()} ({sys.executable})",
         environment=settings(os.environ),
         packages=packages,

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from .. import __version__
-from . import ranks, steps
+from . import pool, ranks, steps
 from .facts import Facts
 from .findings import Finding, plural
 
@@ -16,6 +16,7 @@ _EXERCISES = (
     steps.TORCH_DEVICE,
     steps.JAX_COPY,
     steps.TORCH_COPY,
+    steps.POOL,
     steps.CALL,
     steps.GRADIENT,
     steps.SHARDED,
@@ -101,6 +102,8 @@ def _checks(facts: Facts) -> Iterator[tuple[str, str]]:
     for check in _EXERCISES:
         results = [step.ok for step in facts.steps if step.check == check]
         skipped = "not run: a fault stopped it, or it needs more devices"
+        if check == steps.POOL and not pool.requested(facts.environment):
+            continue
         yield check, f"{sum(results)} of {len(results)} passed" if results else skipped
 
 

@@ -1,11 +1,12 @@
 """Whether JAX and torch see the same GPUs."""
 
+import re
 from collections.abc import Iterator
 
 from .. import steps
 from ..facts import Facts
 from ..findings import Finding, plural
-from .wheels import plugin_majors, torch_major
+from .wheels import get_cuda_build, plugin_majors, torch_major
 
 
 def judge(facts: Facts) -> Iterator[Finding]:
@@ -19,6 +20,7 @@ def judge(facts: Facts) -> Iterator[Finding]:
         )
     elif jax and torch:
         yield from _agreement(facts, facts.jax_gpus or 0, facts.torch_gpus or 0, torch["why_none"])
+    yield from _kernels(facts)
     yield from _visible(facts)
 
 
@@ -44,7 +46,7 @@ def _agreement(facts: Facts, jax: int, torch: int, why_none: str) -> Iterator[Fi
         remedy = (
             "Check that the driver is new enough for torch's CUDA version"
             if build.get("cuda") or build.get("hip")
-            else "This torch is a CPU build. Install one for the CUDA version of JAX's plugin"
+            else get_cuda_build(facts)
         )
         yield Finding(
             "error",
@@ -70,6 +72,40 @@ def _agreement(facts: Facts, jax: int, torch: int, why_none: str) -> Iterator[Fi
             "Ask the scheduler for a GPU, install torch2jax-aot[cuda12] or torch2jax-aot[cuda13], "
             "and check that nvidia-smi works.",
             why_none,
+        )
+
+
+def _kernels(facts: Facts) -> Iterator[Finding]:
+    """Whether this build of torch has code for each kind of GPU."""
+    if not facts.torch_gpus:
+        return
+    torch = facts.value(steps.START_TORCH)
+    # "sm_86" is machine code for compute capability 8.6, and "compute_86" is PTX. ROCm has neither.
+    found = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch["architectures"]))
+    built = [(kind, (int(major), int(minor))) for kind, major, minor in found]
+    if not built:
+        return
+    for name, capability in dict(
+        zip(torch["gpus"], map(tuple, torch["capabilities"]), strict=True)
+    ).items():
+        # PTX serves every later GPU, and machine code only those of the same major version.
+        if any(
+            version <= capability and (kind == "compute" or version[0] == capability[0])
+            for kind, version in built
+        ):
+            continue
+        if capability > min(version for _, version in built):
+            remedy = "Install a newer torch, with torch2jax-aot[cuda13]."
+        elif capability >= (7, 0):
+            remedy = "In a new environment, install torch2jax-aot[cuda12], whatever the driver."
+        else:
+            remedy = "Install a CUDA 12.6 build of torch from PyTorch's own index, and jax[cuda12]."
+        yield Finding(
+            "error",
+            "gpu-unsupported",
+            f"This torch has no kernels for the {name}, whose compute capability is "
+            f"{capability[0]}.{capability[1]}. It has {', '.join(torch['architectures'])}.",
+            remedy,
         )
 
 

@@ -70,8 +70,7 @@ _CONFLICTS = {
     steps.START_JAX: (
         "start-conflict",
         "JAX starts by itself, but with torch and torch2jax loaded it",
-        "If the output names XLA's FFI, this JAX refuses the handler: upgrade torch2jax-aot or "
-        f"install an older JAX. Otherwise torch's CUDA libraries do not suit JAX. {_SAME_CUDA}",
+        f"torch's CUDA libraries do not suit JAX. {_SAME_CUDA}",
     ),
 }
 _SLOW = " If the file system is just slow, raise --timeout."
@@ -79,12 +78,7 @@ _SLOW = " If the file system is just slow, raise --timeout."
 
 def judge(facts: Facts) -> Iterator[Finding]:
     problem = _abi_problem(facts)
-    if problem:
-        message, _, remedy = problem.message.partition(". ")
-        if problem.fatal:
-            yield Finding("error", "abi-unsupported", f"{message}.", remedy)
-        else:
-            yield Finding("warning", "abi-untested", f"{message}.", remedy)
+    yield from _abi_findings(facts, problem)
     for check, texts in _FAILURES.items():
         for step in facts.failures(check):
             if problem and problem.message in step.reason:
@@ -100,6 +94,20 @@ def judge(facts: Facts) -> Iterator[Finding]:
             "Some checks did not run, because the processes running them were lost.",
             "Fix the errors and run the doctor again.",
         )
+
+
+def _abi_findings(facts: Facts, problem: abi.Problem | None) -> Iterator[Finding]:
+    """One at most: what the versions rule out, else XLA's own refusal, else a doubt."""
+    refusals = facts.failures(steps.OFFER_HANDLER)
+    if problem and (problem.fatal or not refusals):
+        message, _, remedy = problem.message.partition(". ")
+        if problem.fatal:
+            yield Finding("error", "abi-unsupported", f"{message}.", remedy)
+        else:
+            yield Finding("warning", "abi-untested", f"{message}.", remedy)
+    elif refusals:
+        message = "This JAX does not accept torch2jax's compiled library."
+        yield Finding("error", "abi-unsupported", message, abi.REMEDY_FOR_REFUSAL, refusals[0].log)
 
 
 def _abi_problem(facts: Facts) -> abi.Problem | None:

@@ -6,7 +6,7 @@ It is worked out and not tried, so the doctor is safe to run beside a job.
 import math
 from collections.abc import Iterator
 
-from .. import steps
+from .. import pool, steps
 from ..facts import Facts
 from ..findings import Finding
 
@@ -40,7 +40,30 @@ def judge(facts: Facts) -> Iterator[Finding]:
         yield _bad_setting(f"{name}={text} is not a fraction.", "Set it to a number such as 0.4.")
     elif facts.jax_gpus:
         pooled = environment.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower() in _POOLS
-        yield from _shares(facts, fraction if pooled and setting not in _OFF else 0.0, name)
+        # What XLA reserves in a pool that torch uses too is not lost to torch.
+        reserves = pooled and setting not in _OFF and not pool.requested(environment)
+        yield from _shares(facts, fraction if reserves else 0.0, name)
+    yield from _one_pool(facts)
+
+
+def _one_pool(facts: Facts) -> Iterator[Finding]:
+    if failures := facts.failures(steps.POOL):
+        yield Finding(
+            "error",
+            "memory-pool-split",
+            f"{pool.SETTINGS} should give JAX and torch one pool, but the check of that failed "
+            f"{failures[0].place}: {failures[0].reason}",
+            f"Unset both, and set {_PREALLOCATE}=false.",
+            failures[0].log,
+        )
+    elif facts.step(steps.POOL):
+        yield Finding(
+            "warning",
+            "memory-pool-untried",
+            "JAX and torch share CUDA's default memory pool. torch2jax has not been tested with "
+            "that on a real GPU.",
+            "Compare a few steps of your program with and without these settings.",
+        )
 
 
 def _bad_setting(message: str, remedy: str) -> Finding:

@@ -13,12 +13,13 @@ _LIBRARIES = {"cudnn": "cuDNN", "nccl": "NCCL"}  # One process can hold only one
 _PLUGIN = re.compile(r"jax-cuda(\d+)-(?:plugin|pjrt)")
 _MATCHED = (
     "In a new environment, install torch2jax-aot[cuda12] (torch 2.8 to 2.10) or "
-    "torch2jax-aot[cuda13] (torch 2.11 or newer), which picks JAX and torch together."
+    "torch2jax-aot[cuda13] (torch 2.11 to 2.14), which picks JAX and torch together."
 )
 
 
 def judge(facts: Facts) -> Iterator[Finding]:
     yield from _majors(facts)
+    yield from _cpu_build(facts)
     yield from _plugin_versions(facts)
     for library, title in _LIBRARIES.items():
         wheels = [name for name in facts.packages if re.fullmatch(f"nvidia-{library}-cu\\d+", name)]
@@ -59,6 +60,28 @@ def _majors(facts: Facts) -> Iterator[Finding]:
             f"torch is built for CUDA {torch} and JAX's plugin for CUDA {plugins[0]}, so they need "
             "different builds of cuDNN and NCCL in one process.",
             _MATCHED,
+        )
+
+
+def get_cuda_build(facts: Facts) -> str:
+    """The remedy for a torch that was built for the CPU alone."""
+    plugins = plugin_majors(facts)
+    wanted = f"CUDA {plugins[0]}" if plugins else "the CUDA version of JAX's plugin"
+    remedy = f"This torch is a CPU build. Install one for {wanted}"
+    if facts.machine == "aarch64" and 12 in plugins:
+        remedy += " from PyTorch's own index, since the default ones for aarch64 have no CUDA"
+    return remedy
+
+
+def _cpu_build(facts: Facts) -> Iterator[Finding]:
+    build = facts.value(steps.IMPORT_TORCH)
+    # Where JAX sees a GPU, the judge of devices reports this as an error.
+    if build and not build["cuda"] and plugin_majors(facts) and not facts.jax_gpus:
+        yield Finding(
+            "warning",
+            "torch-without-cuda",
+            "JAX has a CUDA plugin and torch has no CUDA, so wrapped calls would fail on a GPU.",
+            f"{get_cuda_build(facts)}.",
         )
 
 

@@ -15,8 +15,13 @@ def start() -> dict[str, Any]:
         torch.cuda.init()  # Before it, the count comes from NVML, which CUDA may contradict.
     except (AssertionError, RuntimeError) as error:  # A CPU build, and no driver or no GPU.
         return {"gpus": [], "why_none": " ".join(str(error).split())[:600]}
-    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    return {"gpus": names, "why_none": ""}
+    indices = range(torch.cuda.device_count())
+    return {
+        "gpus": [torch.cuda.get_device_name(index) for index in indices],
+        "capabilities": [torch.cuda.get_device_capability(index) for index in indices],
+        "architectures": torch.cuda.get_arch_list(),
+        "why_none": "",
+    }
 
 
 def devices() -> dict[str, torch.device]:

@@ -4,13 +4,15 @@ import faulthandler
 import importlib
 import itertools
 import json
+import os
 import resource
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .. import steps
+from ..._compat import abi
+from .. import pool, steps
 from .session import Session
 
 
@@ -27,7 +29,8 @@ def _follow(session: Session) -> None:
     handler = session.set_up(steps.HANDLER, _load_handler)
     jax = session.set_up(steps.IMPORT_JAX, partial(_import, "jax"))
     torch = session.set_up(steps.IMPORT_TORCH, partial(_import, "torch"))
-    ours = handler and jax and torch and session.set_up(steps.IMPORT_TORCH2JAX, _import_torch2jax)
+    accepted = handler and jax and session.set_up(steps.OFFER_HANDLER, _offer_handler)
+    ours = accepted and torch and session.set_up(steps.IMPORT_TORCH2JAX, _import_torch2jax)
     jax = jax and session.set_up(steps.START_JAX, lambda: _module("on_jax").start())
     torch = torch and session.set_up(steps.START_TORCH, lambda: _module("on_torch").start())
 
@@ -39,6 +42,8 @@ def _follow(session: Session) -> None:
         _check_devices(session, on_torch, steps.TORCH_DEVICE, steps.TORCH_COPY)
     if jax:
         sound = _check_devices(session, _module("on_jax"), steps.JAX_DEVICE, steps.JAX_COPY)
+        if torch and pool.requested(os.environ):
+            _check_pools(session, sound)
         if ours and torch:
             _check_calls(session, sound)
 
@@ -53,6 +58,12 @@ def _check_devices(session: Session, framework: Any, compute: str, copy: str) ->
     for seed, pair in enumerate(itertools.permutations(sound, 2), start=1):
         session.check(copy, pair, partial(framework.copy, sound[pair[0]], sound[pair[1]], seed))
     return sound
+
+
+def _check_pools(session: Session, devices: dict[str, Any]) -> None:
+    for name, device in devices.items():
+        if device.platform == "gpu":
+            session.check(steps.POOL, [name], partial(_module("on_both").share_pool, device, name))
 
 
 def _check_calls(session: Session, devices: dict[str, Any]) -> None:
@@ -79,6 +90,11 @@ def _module(name: str) -> Any:
 def _load_handler() -> dict[str, Any]:
     core = importlib.import_module("torch2jax._core")
     return {"ffi": core.ffi_version, "file": core.__file__}
+
+
+def _offer_handler() -> None:
+    core = importlib.import_module("torch2jax._core")
+    abi.require_accepted(core.handlers["cpu"], core.ffi_version)
 
 
 def _import(name: str) -> dict[str, Any]:
