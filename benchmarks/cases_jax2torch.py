@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from harness import OURS, Case, Contenders, Step, finished, torch_device
+from harness import JAX, OURS, Case, Contenders, Step, finished, torch_device
 
 from torch2jax import jax2torch
 
-JAX = "plain JAX"
 WIDTH, HEADS, HIDDEN, LAYERS = 256, 4, 1024, 4
 Weights = dict[str, Any]
 

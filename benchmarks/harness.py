@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 OURS, TORCH, PEER = "torch2jax", "plain torch", "wrap-torch2jax"
+JAX = "plain JAX"
 BUFFER_CALLBACK, PURE_CALLBACK = "buffer_callback", "pure_callback"
 
 Step = Callable[[], Any]

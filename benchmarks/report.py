@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from harness import BUFFER_CALLBACK, OURS, PEER, PURE_CALLBACK, TORCH
+from harness import BUFFER_CALLBACK, JAX, OURS, PEER, PURE_CALLBACK, TORCH
 
 COLOURS = {
     OURS: "#d1495b",
     TORCH: "#30343f",
+    JAX: "#6a4c93",
     PEER: "#00798c",
     BUFFER_CALLBACK: "#edae49",
     PURE_CALLBACK: "#9aa5b1",

@@ -8,13 +8,14 @@ import sys
 
 import cases_calls
 import cases_devices
+import cases_jax2torch
 import cases_models
 import harness
 import jax
 import memory
 import torch
 
-CASES = cases_calls.CASES | cases_models.CASES | cases_devices.CASES
+CASES = cases_calls.CASES | cases_models.CASES | cases_devices.CASES | cases_jax2torch.CASES
 
 if __name__ == "__main__":
     what, name, argument = sys.argv[1:]
