@@ -9,6 +9,7 @@ import operator
 import os
 import pickle
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +107,14 @@ def test_trees_keywords_and_static_values(randn):
     assert result["a"][0].scale == 0.5 and result["a"][2] == "text"
     close([result["z"], result["a"][0].x, result["a"][1]], [expected["z"], expected["a"][0].x, a])
     close(*(torch.autograd.grad(r["z"].low, (x, b, a)) for r in (result, expected)))
+
+
+def test_an_object_that_holds_tensors_is_a_container(randn):
+    f = jax2torch(lambda box: types.SimpleNamespace(y=jnp.sin(box.x)))
+    box = types.SimpleNamespace(x=randn(3))
+    for _ in range(2):
+        box.x = randn(3)
+        close(torch.autograd.grad(f(box).y.sum(), box.x), [box.x.cos()])
 
 
 @host

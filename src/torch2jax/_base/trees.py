@@ -169,10 +169,13 @@ def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
     return False
 
 
-def split(value: Any, every_object: bool) -> tuple[Node, Sequence[Any]] | None:
+def split(
+    value: Any, every_object: bool, native: type = jax.Array
+) -> tuple[Node, Sequence[Any]] | None:
     """One level of `value`, or None for a leaf.
 
-    A plain object is a container if it holds JAX arrays, or always with `every_object`.
+    A plain object is a container if it holds `native` arrays, which are those of the calling
+    framework, or always with `every_object`.
     """
     cls = type(value)
     if cls is tuple or cls is list:
@@ -182,7 +185,7 @@ def split(value: Any, every_object: bool) -> tuple[Node, Sequence[Any]] | None:
     if cls in SCALARS or isinstance(value, _OPAQUE):
         return None
     taught_object = cls in taught_to_jax and not (every_object or is_data_class(cls))
-    if taught_object and not _holds(value, (jax.Array, np.ndarray)):
+    if taught_object and not _holds(value, (native, np.ndarray)):
         return None  # As before JAX knew its class: a cache that the function fills, say.
     ours = cls in taught_to_jax or cls in (collections.OrderedDict, collections.defaultdict)
     if ours or (isinstance(value, tuple) and hasattr(cls, "_fields")):
@@ -196,7 +199,7 @@ def split(value: Any, every_object: bool) -> tuple[Node, Sequence[Any]] | None:
     if isinstance(value, torch.nn.Module):
         return None
     if dataclasses.is_dataclass(value) or (
-        _is_record(value) and (every_object or _holds(value, (jax.Array,)))
+        _is_record(value) and (every_object or _holds(value, (native,)))
     ):
         return split_container(value)
     return None
@@ -209,10 +212,13 @@ def _key_of(entry: Any) -> Any:
 
 
 def flatten(
-    tree: Any, leaf_types: tuple[type, ...] = ARRAYS, every_object: bool = False
+    tree: Any,
+    leaf_types: tuple[type, ...] = ARRAYS,
+    every_object: bool = False,
+    native: type = jax.Array,
 ) -> tuple[list[Any], Structure]:
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, leaf_types, every_object, 0)
+    return leaves, _flatten(tree, leaves, leaf_types, every_object, native, 0)
 
 
 def flatten_arguments(
@@ -225,12 +231,17 @@ def flatten_arguments(
 
 
 def _flatten(
-    value: Any, leaves: list[Any], leaf_types: tuple[type, ...], every_object: bool, depth: int
+    value: Any,
+    leaves: list[Any],
+    leaf_types: tuple[type, ...],
+    every_object: bool,
+    native: type,
+    depth: int,
 ) -> Structure:
     if type(value) not in (tuple, list, dict) and isinstance(value, leaf_types):
         leaves.append(value)
         return None
-    parts = split(value, every_object)
+    parts = split(value, every_object, native)
     if parts is None:
         return Static(value)
     if depth > MAX_DEPTH:
@@ -239,7 +250,7 @@ def _flatten(
             f"(in a {type(value).__name__}). Pass a flatter structure, or close over the object."
         )
     node, children = parts
-    below = [_flatten(child, leaves, leaf_types, every_object, depth + 1) for child in children]
+    below = [_flatten(c, leaves, leaf_types, every_object, native, depth + 1) for c in children]
     return Branch(node, tuple(below))
 
 

@@ -119,7 +119,7 @@ class JaxFunction:
 @compat.hidden_from_dynamo
 def _call(function: JaxFunction, args: Any, kwargs: Any) -> Any:
     check_jax_can_run(function.__name__)
-    leaves, structure = trees.flatten((args, kwargs))
+    leaves, structure = trees.flatten((args, kwargs), native=Tensor)
     return function.specialised(structure, leaves)(leaves)
 
 
