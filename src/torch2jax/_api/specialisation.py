@@ -14,6 +14,7 @@ from .._primitive.call import call, seed_length
 from .._primitive.retention import Retained
 from .._primitive.sharding import find_layout, run_per_shard
 from .._program.function import Function
+from .._program.program import Call
 from .._trial.examples import Example
 from .._trial.inference import infer
 from .._trial.operands import describe_inputs, rows_axes
@@ -37,11 +38,17 @@ class Specialisation:
         self._retained = Retained(signature)
         self._bindings = learned[signature].bindings
         self._build = trees.builder(signature.result_structure)
+        self._plan, program = None, Call(signature)
+        if function.options.fuse:
+            from .._fusion.plan import Plan  # Its table of operators is slow to import.
+
+            self._plan = Plan(signature)
+            program = self._plan.program
 
         def staged(*operands: Any) -> list[Any]:
             if layout is None:
-                return call(signature, *operands)
-            return run_per_shard(layout, signature, functools.partial(call, signature), *operands)
+                return call(program, *operands)
+            return run_per_shard(layout, signature, functools.partial(call, program), *operands)
 
         staged.__name__ = staged.__qualname__ = function.name
         # `jit` gives an eager call JAX's fast dispatch, and caches the tracing of any other.
@@ -51,7 +58,13 @@ class Specialisation:
             # a `scan` would then be reused inside one, and move the effect out of the loop.
             self._run = staged
 
+    def is_stale(self) -> bool:
+        """Whether the function was fused, and has changed since."""
+        return self._plan is not None and self._plan.is_stale()
+
     def run(self, *operands: Any) -> list[Any]:
+        if self._plan is not None:
+            operands = (*operands, *self._plan.operands())
         assert self._bindings is not None
         if (trace := jax_api.outermost_trace()) is not None:
             with self._bindings.watching(trace):

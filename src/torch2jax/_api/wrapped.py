@@ -83,6 +83,9 @@ class Wrapped:
             jax_api.x64_enabled(),
         )
         specialisation = self._specialisations.get(identity)
+        if specialisation is not None and specialisation.is_stale():
+            self._specialisations.pop(identity, None)
+            specialisation = None
         if specialisation is None:
             specialisation = self._specialise(identity, structure, arrays, key)
         operands = arrays if key is None else (*arrays, key)

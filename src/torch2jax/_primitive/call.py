@@ -15,18 +15,19 @@ from . import lowering  # noqa: F401  (It registers itself.)
 from .rules import bind
 
 
-def call(signature: Signature, *values: Any) -> list[Any]:
-    """`values` are the arguments, and then the `rng=` key if there is one."""
-    inputs = signature.inputs
-    operands = list(values[: len(inputs.arguments)])
+def call(program: Call, *values: Any) -> list[Any]:
+    """`values` are the arguments, the `rng=` key if there is one, and a fused call's constants."""
+    inputs = program.signature.inputs
+    operands, rest = list(values[: len(inputs.arguments)]), list(values[len(inputs.arguments) :])
     if inputs.is_seeded:
-        operands.append(_seed(signature, values[-1], operands))
+        operands.append(_seed(program.signature, rest.pop(0), operands))
     elif inputs.indices(Role.ANCHOR):
         operands.append(jnp.int32(0))
+    operands += rest
     # Inside `shard_map`, a replicated operand must get the sum of every shard's cotangent. Marking
     # it as varying does that, since JAX transposes the mark into a `psum`.
     varying = _varying(operands)
-    return bind(Task.of(Call(signature)), *(jax_api.vary(x, varying) for x in operands))
+    return bind(Task.of(program), *(jax_api.vary(x, varying) for x in operands))
 
 
 def seed_length(key: Any) -> int:

@@ -1,4 +1,4 @@
-"""Turns the primitive into a custom call."""
+"""Turns the primitive into a custom call, or under `fuse=` leaves it to `fused.py`."""
 
 from typing import Any
 
@@ -16,10 +16,17 @@ from .startup import TARGET
 
 
 def _lower(ctx: Any, *operands: Any, task: Task) -> Any:
-    for platform in set(ctx.module_context.platforms) - {"cpu", "cuda", "rocm"}:
-        raise NotImplementedError(f"torch2jax runs on CPUs and GPUs, not on {platform!r}.")
     if bindings := learned[task.signature].bindings:
         bindings.check()
+    if task.signature.function.options.fuse:
+        from . import fused  # Its table of operators is slow to import.
+
+        if (results := fused.lower(ctx, operands, task)) is not None:
+            return results
+    for platform in set(ctx.module_context.platforms) - {"cpu", "cuda", "rocm"}:
+        raise NotImplementedError(
+            f"torch2jax runs on CPUs and GPUs, not on {platform!r}. Only fuse= needs no torch."
+        )
     _install_kernels(task)
     registration = registry.register(task)
     jax_api.keep_alive(ctx, registration)

@@ -46,7 +46,9 @@ class Task:
     @property
     def is_plain(self) -> bool:
         """Whether this is the user's function as it is: not mapped, and not differentiated."""
-        return isinstance(self.program, Call) and not (self.program.levels or self.record)
+        program = self.program
+        has_constants = len(program.inputs) > len(self.signature.inputs.operands)  # Under `fuse=`.
+        return isinstance(program, Call) and not (program.levels or self.record or has_constants)
 
     @property
     def has_side_effect(self) -> bool:

@@ -1,0 +1,80 @@
+"""Groups the operators that have no XLA form into as few torch calls as their order allows."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .emit import has_rule
+from .graph import Node, Value, find, replace
+
+
+class Segment:
+    """Operators that run in one call. As a function, it takes `inputs` and returns `outputs`.
+
+    A last result, True, says that it ran. Using that keeps alive an operator with no result, and
+    shows a failure that `on_error="nan"` has absorbed.
+    """
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes = list(nodes)
+        self.outputs: list[Value] = find([node.outputs for node in nodes], Value)
+        made = set(self.outputs)
+        self.inputs = list(dict.fromkeys(v for n in nodes for v in n.operands if v not in made))
+
+    def __call__(self, *operands: Tensor) -> list[Tensor]:
+        tensors = dict(zip(self.inputs, operands, strict=True))
+        device = torch.empty(0).device  # The runner makes the call's device the default.
+        for node in self.nodes:
+            if node.kwargs.get("device") is not None:  # Every trace is made on the CPU.
+                node = dataclasses.replace(node, kwargs=node.kwargs | {"device": device})
+            tensors |= node.run_in_torch(tensors)
+        results = [tensors[value].to(value.dtype) for value in self.outputs]
+        return [*results, torch.ones((), dtype=torch.bool)]
+
+    def describe(self) -> str:
+        """Equal for segments that compute the same, in any trace and in any process."""
+        numbers = {value: i for i, value in enumerate(self.inputs + self.outputs)}
+
+        def numbered(tree: Any) -> Any:
+            return replace(tree, Value, lambda value: (numbers[value], value))
+
+        return repr([(n.name, numbered((n.args, n.kwargs, n.outputs))) for n in self.nodes])
+
+
+def schedule(nodes: Sequence[Node]) -> list[Node | Segment]:
+    """The nodes in an order that they can run in, with those that lack a rule in segments.
+
+    A node's stage counts the changes between XLA and torch on the longest path to it. Even stages
+    are XLA's. An operator that draws has a segment to itself, since it has a key of its own.
+    """
+    stage_of: dict[Value | None, int] = {}
+    stages: dict[int, list[Node]] = collections.defaultdict(list)
+    latest_check = 0  # Operators that run for their effect keep their order.
+    for node in nodes:
+        in_torch = not has_rule(node)
+        stage = max((stage_of.get(value, 0) for value in node.operands), default=0)
+        if stage % 2 != in_torch:
+            stage += 1
+        if in_torch and node.is_check:
+            stage = latest_check = max(stage, latest_check)
+        stages[stage].append(node)
+        stage_of |= dict.fromkeys(node.outputs, stage)
+
+    steps: list[Node | Segment] = []
+    for stage, members in sorted(stages.items()):
+        steps += map(Segment, _split_at_draws(members)) if stage % 2 else members
+    return steps
+
+
+def _split_at_draws(nodes: Sequence[Node]) -> list[list[Node]]:
+    groups: list[list[Node]] = [[]]
+    for node in nodes:
+        if node.ordinal is None:
+            groups[-1].append(node)
+        else:
+            groups += [[node], []]
+    return [group for group in groups if group]

@@ -1,0 +1,116 @@
+"""Turns a task into a function of JAX arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._base.dtypes import dtype_t2j, is_inexact
+from .._program.operand import factor_sizes
+from .._program.task import Task
+from . import lanes
+from .capture import Captured
+from .constants import constant_for
+from .emit import Emitter
+from .graph import Value
+from .ops import cast
+from .outcomes import Outcome
+from .plan import Plan
+from .segments import Segment, schedule
+
+# Runs a segment on arrays, with a key if it draws.
+CallTorch = Callable[[Segment, list[Array], Array | None], list[Array]]
+
+
+class _Emitter(Emitter):
+    def require(self, condition: Array) -> None:
+        self._requirements.append(condition)
+
+
+class Translation:
+    """A task for operands of these types. Making one raises `Untraceable` if there can be none."""
+
+    def __init__(self, plan: Plan, task: Task, avals: Sequence[Any], call_torch: CallTorch) -> None:
+        self._plan, self._task, self._call_torch = plan, task, call_torch
+        program, self._axes = lanes.separate(task.program)
+        shapes = lanes.lane_shapes(self._axes, avals[: len(program.inputs)])
+        if task.kept:
+            self._graph = plan.graph(Task(program, task.kept, task.record), shapes)
+        else:  # Under `grad`, the forward call is often there only for its ticket.
+            self._graph = Captured([], [], [], {}, {})
+        self._steps = schedule(self._graph.nodes)
+
+    @property
+    def outcome(self) -> Outcome:
+        segments = [step for step in self._steps if isinstance(step, Segment)]
+        names = dict.fromkeys(node.name for segment in segments for node in segment.nodes)
+        return Outcome(tuple(names), len(segments))
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        """Call this inside `torch_semantics()`. A ticket is of no use, and the new one is blank."""
+        task, program = self._task, self._task.program
+        every_lane = lanes.mapped(self._lane, self._axes)
+        results = every_lane(*operands[: len(program.inputs)]) if task.kept else []
+        for position, j in enumerate(task.kept):
+            shared = tuple(k for k, axis in enumerate(self._axes) if not axis.outputs[j])
+            result = results[position].sum(shared) if shared else results[position]
+            results[position] = _narrowed(result, program.outputs[j].dtype)
+        if task.record:
+            shape = program.ticket.local_shape(factor_sizes(program.inputs, operands))
+            results.append(jnp.zeros(shape, np.int32))
+        return results
+
+    def _lane(self, *operands: Array) -> list[Array]:
+        signature = self._task.signature
+        seed = signature.inputs.seed_index
+        key = None if seed is None or not self._draws else _key_from(operands[seed])
+        emitter = _Emitter(self._graph, operands, self._constants(operands), key)
+        absorbs_failures = signature.function.options.on_error == "nan"
+        for step in self._steps:
+            if not isinstance(step, Segment):
+                emitter.evaluate(step)
+                continue
+            arrays = [emitter.arrays[value] for value in step.inputs]
+            *results, ran = self._call_torch(step, arrays, emitter.key_for(step.nodes[0]))
+            for value, array in zip(step.outputs, results, strict=True):
+                emitter.store(value, array)
+            if absorbs_failures or any(node.is_check for node in step.nodes):
+                emitter.require(ran)
+        return emitter.outputs()
+
+    @property
+    def _draws(self) -> bool:
+        return any(node.ordinal is not None for node in self._graph.nodes)
+
+    def _constants(self, operands: Sequence[Array]) -> dict[Value, Array]:
+        first = len(self._task.signature.inputs.operands)
+        given = dict(zip(self._plan.constants, operands[first:], strict=False))
+        arrays = {}
+        for value, tensor in self._graph.constants.items():
+            constant = constant_for(tensor)
+            array = given[constant] if constant in given else self._plan.baked(constant)
+            arrays[value] = constant.unpacked(array)
+        return arrays
+
+
+def _key_from(seed: Array) -> Array:
+    """A seed is the words of a key of any kind, and a row number. With rows, the first counts."""
+    words = lax.bitcast_convert_type(
+        seed[:1].sum(0, np.int32) if seed.ndim > 1 else seed, np.uint32
+    )
+    key = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+    for i in range(2, len(words) - 1):
+        key = jax.random.fold_in(key, words[i])
+    return key
+
+
+def _narrowed(array: Array, dtype: Any) -> Array:
+    """An ordinary call raises for an integer that does not fit. Here it is marked as failed."""
+    small = cast(array, dtype_t2j(dtype))
+    if is_inexact(dtype) or small.dtype == array.dtype:
+        return small
+    limits = np.iinfo(small.dtype)
+    return jnp.where(small == array, small, small.dtype.type(limits.min or limits.max))

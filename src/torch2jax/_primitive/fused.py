@@ -1,0 +1,147 @@
+"""The lowering for `fuse=`, which turns the primitive into XLA's own operators."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+from jax import Array
+
+from .._base import trees
+from .._base.options import LOOP_METHODS, Options
+from .._compat import jax_lowering
+from .._fusion import outcomes
+from .._fusion.emit import torch_semantics
+from .._fusion.plan import Plan, give_up, plan_of
+from .._fusion.segments import Segment
+from .._fusion.translate import Translation
+from .._fusion.untraceable import Untraceable
+from .._observe.learned import learned
+from .._program.function import Function
+from .._program.observations import Observations
+from .._program.operand import ArrayType, Operand, Role
+from .._program.program import Call
+from .._program.signature import Inputs, Signature
+from .._program.task import Task
+from ..errors import ContractError
+from .retention import Retained, retained_for
+from .rules import bind
+
+TORCH_PLATFORMS = frozenset({"cpu", "cuda", "rocm"})
+
+
+def lower(ctx: Any, operands: Sequence[Any], task: Task) -> list[Any] | None:
+    """The results, or None if the task must be an ordinary call."""
+    function, plan = task.signature.function, plan_of(task.program)
+    key = task, jax_lowering.plain_types(ctx.avals_in)
+    if key not in plan.lowered:
+        plan.lowered[key] = _translate(plan, *key)
+    outcome, translated = plan.lowered[key]
+    outcomes.record(task, outcome)
+
+    without_torch = sorted(set(ctx.module_context.platforms) - TORCH_PLATFORMS)
+    if outcome.obstacle and without_torch:
+        raise NotImplementedError(
+            f"{function.name} cannot be fused, and torch cannot run on {without_torch[0]!r}. "
+            f"{outcome.obstacle}."
+        )
+    if outcome.obstacle:
+        _fall_back(plan, task, outcome.obstacle)
+        return None
+    if outcome.in_torch:
+        problem = (
+            f"{task.program.describe()} uses operators that have no XLA form: "
+            f"{', '.join(outcome.in_torch)}."
+        )
+        if without_torch:
+            raise NotImplementedError(
+                f"{problem} torch cannot run them on {without_torch[0]!r}, so write them with "
+                "other operators."
+            )
+        if function.options.fuse == "strict":
+            raise ContractError(
+                f"{problem} Write them with other operators, or pass fuse=True to run them in "
+                "torch."
+            )
+    with torch_semantics():
+        return jax_lowering.lower_inline(ctx, translated, operands)
+
+
+def _translate(plan: Plan, task: Task, avals: Sequence[Any]) -> tuple[outcomes.Outcome, Any]:
+    if plan.obstacle:
+        return outcomes.Outcome(obstacle=plan.obstacle), None
+    try:
+        translation = Translation(plan, task, avals, functools.partial(_call_torch, plan))
+    except Untraceable as error:
+        where = f"In {task.program.describe()}, t" if task.program.order else "T"
+        return outcomes.Outcome(obstacle=where + str(error)[1:]), None
+
+    def translated(*operands: Array) -> list[Array]:
+        return translation(*operands)
+
+    # A solver calls its function in several places. `jit` has it traced and lowered once.
+    translated.__name__ = task.program.describe().replace(" ", "_")
+    return translation.outcome, jax.jit(translated)
+
+
+def _fall_back(plan: Plan, task: Task, obstacle: str) -> None:
+    function = task.signature.function
+    if plan.commitment and not plan.obstacle:
+        raise ContractError(
+            f"{function.name} is fused, but this use of it cannot be. {obstacle}. An ordinary "
+            f"torch call would have other {plan.commitment} than the fused one, so the two cannot "
+            "be mixed. Leave out fuse=."
+        )
+    give_up(function, obstacle)
+
+
+def _call_torch(
+    plan: Plan, segment: Segment, arrays: list[Array], key: Array | None
+) -> list[Array]:
+    """An ordinary call of a segment. Equal segments share a name, so XLA can merge their calls."""
+    description = segment.describe()
+    if description not in plan.lowered:
+        plan.lowered[description] = _signature(
+            plan.signature, segment, description, key is not None
+        )
+    if key is not None:
+        arrays = [*arrays, jax.lax.bitcast_convert_type(jax.random.key_data(key), "int32")]
+    return bind(Task.of(Call(plan.lowered[description])), *arrays)
+
+
+def _signature(whole: Signature, segment: Segment, description: str, draws: bool) -> Signature:
+    options = whole.function.options
+    function = Function(
+        segment,
+        f"{whole.function.name}.{segment.nodes[0].name.replace('::', '.')}",
+        Options(
+            vmap_method=options.vmap_method if options.vmap_method in LOOP_METHODS else None,
+            lock=options.lock,
+            on_error=options.on_error,
+        ),
+    )
+    operands = [
+        Operand(ArrayType.of(value.shape, value.dtype), Role.ARGUMENT, "an operand", value.dtype)
+        for value in segment.inputs
+    ]
+    structure = trees.flatten_arguments(tuple(torch.empty(0) for _ in operands), {})[1]
+    if draws:
+        operands.append(Operand(ArrayType.of((2,), torch.int32), Role.SEED, "rng", torch.int32))
+    results = [ArrayType.of(value.shape, value.dtype) for value in segment.outputs]
+    results.append(ArrayType.of((), torch.bool))
+    signature = Signature(
+        Inputs(function, structure, tuple(operands), x64=True),
+        trees.flatten([torch.empty(0) for _ in results])[1],
+        tuple(results),
+        forwarded=(),
+        state_count=0,
+        declared=False,
+        has_unconfirmed_empty_result=False,
+        digest=hashlib.sha256((whole.digest + description).encode()).hexdigest(),
+    )
+    seen = Observations(covers_every_path=True, draws=draws, creates_tensors=True)
+    learned[signature].record(seen)
+    retained_for(whole)[signature] = Retained(signature)
+    return signature
