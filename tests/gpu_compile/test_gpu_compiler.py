@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from torch2jax import _core, torch2jax, wrap_module
 
@@ -44,7 +44,7 @@ def gpus():
 @pytest.fixture
 def on_gpu(gpus):
     """Describes a tree of arrays as lying on the first GPU."""
-    return lambda tree: described(tree, SingleDeviceSharding(gpus[0]))
+    return lambda tree: described(tree, NamedSharding(Mesh(gpus[:1], ("gpu",)), WHOLE))
 
 
 def described(tree, sharding):
