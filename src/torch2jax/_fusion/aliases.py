@@ -37,11 +37,13 @@ class Root:
     strides: tuple[int, ...]
     offset: int
     closed_over: bool = False
+    read_only: str | None = None  # Why a write cannot be traced. It completes "a tensor ...".
     writes: int = 0
 
     @classmethod
     def like(cls, tensor: Tensor, value: Value, closed_over: bool = False) -> "Root":
-        return cls(value, tensor.stride(), int(tensor.storage_offset()), closed_over)
+        read_only = "that it closes over" if closed_over else None
+        return cls(value, tensor.stride(), int(tensor.storage_offset()), closed_over, read_only)
 
     @property
     def root(self) -> "Root":
@@ -69,7 +71,7 @@ class Aliases:
     def __init__(self, append: Callable[[Node], None]) -> None:
         self._append = append
 
-    def add(self, name: str, shape: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Value:
+    def add(self, name: str, shape: Any, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Value:
         value = Value(tuple(shape), dtype)
         self._append(Node(compat.operator(name), args, kwargs, [value]))
         return value
@@ -81,11 +83,12 @@ class Aliases:
         return alias.value
 
     def write(self, alias: Alias, value: Value) -> None:
-        if alias.root.closed_over:
-            raise Untraceable("writes to a tensor that it closes over")
+        if alias.root.read_only:
+            raise Untraceable(f"writes to a tensor {alias.root.read_only}")
         value = self.conformed(value, alias.value.shape, alias.value.dtype)
         while isinstance(alias, View):
-            alias, value = alias.parent, self._put_back(alias, value)
+            value = self._put_back(alias, value)
+            alias = alias.parent
         alias.value = value
         alias.writes += 1
 

@@ -7,23 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from .._compat import torch_fx as compat
 from .emit import has_rule
 from .graph import Graph, Node, Value, flatten, needed_for, replace
+from .guard import Guard
 from .recorder import Recorder
 from .untraceable import Untraceable
 
 # Operators with no decomposition in Python, whose C++ kernel only calls other operators.
 _SPELLED_OUT_IN_CPP = {
-    *("_trilinear", "linalg_pinv.atol_rtol_tensor", "select_copy.int", "slice_copy.Tensor"),
+    *("linalg_pinv.atol_rtol_tensor", "select_copy.int", "slice_copy.Tensor"),
     *("split_copy.Tensor", "detach_copy", "_reshape_copy", "view_as_real_copy"),
     *("view_as_complex_copy", "lift_fresh_copy", "_stack"),
 }
-# These reach a tensor's memory with no operator, so the recorder would not see them.
-_READERS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist}
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,35 +43,12 @@ def capture(function: Callable[..., Sequence[Tensor]], example_types: Sequence[A
     return captured
 
 
-class _Guard(TorchFunctionMode):
-    """Deals with what happens above the dispatcher.
-
-    While any such mode is on, torch's transformer layers also keep off their opaque fast path.
-    """
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _READERS and not (
-            func is Tensor.tolist and isinstance(args[0], compat.FakeTensor)
-        ):
-            raise self._recorder.refuse(f"takes a tensor's values out of torch, by {func.__name__}")
-        if func == _SET_DATA:
-            raise self._recorder.refuse("assigns to a tensor's .data")
-        result = func(*args, **(kwargs or {}))
-        if func is torch.nn.functional.one_hot:  # It skips its range check for fake tensors.
-            compat.assert_on_device(result.any(-1))
-        return result
-
-
 def _trace(function: Callable[..., Any], inputs: list[Value]) -> Captured:
     with compat.fake_tensors():
         recorder = Recorder()
         tensors = [recorder.new_tensor(value) for value in inputs]
         try:
-            with recorder, _Guard(recorder):
+            with recorder, Guard(recorder):
                 results = flatten(function(*tensors))
             outputs = replace(results, Tensor, recorder.read)
         except Exception as error:

@@ -4,6 +4,7 @@
 may be running modules, and it needs a second trace to remove in-place operators.
 """
 
+import inspect
 import itertools
 import traceback
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ class Recorder(compat.TorchDispatchMode):
         self._stand_ins: dict[int, Tensor] = {}
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._ordinals = itertools.count()
-        self._depth = len(traceback.extract_stack())
+        self._depth = sum(1 for _ in traceback.walk_stack(inspect.currentframe())) - 1
 
     def new_tensor(self, value: Value) -> Tensor:
         tensor = torch.empty(value.shape, dtype=value.dtype, device=_CPU)
@@ -61,6 +62,19 @@ class Recorder(compat.TorchDispatchMode):
         error = Untraceable.at(reason, traceback.extract_stack()[self._depth :])
         self.refusal = self.refusal or error
         return error
+
+    def is_data(self, tensor: Tensor) -> bool:
+        """Whether it depends on an argument, on something closed over or on a random draw."""
+        if id(tensor) not in self._tensors:
+            return True
+        nodes, values = needed_for(self.nodes, [self.read(tensor)], checks=False)
+        sources = values.difference(*(node.outputs for node in nodes))
+        return not sources <= self.literals.keys() or any(n.ordinal is not None for n in nodes)
+
+    def forbid_writes(self, tensors: Sequence[Tensor], why: str) -> None:
+        for tensor in map(compat.unwrapped, tensors):
+            if id(tensor) in self._tensors:
+                self._alias(tensor).root.read_only = why
 
     def restore_gradients(self) -> None:
         """`backward()` sets `.grad` with no operator, so it is found and undone afterwards."""
@@ -130,15 +144,19 @@ class Recorder(compat.TorchDispatchMode):
     def _literal(self, tensor: Tensor) -> Tensor:
         value = _value_like(tensor)
         with compat.real_tensors():
-            self.literals[value] = tensor.detach().clone()
-        return self.new_tensor(value)
+            self.literals[value] = tensor.detach().clone(memory_format=torch.contiguous_format)
+        fake = torch.empty_strided(value.shape, tensor.stride(), dtype=value.dtype, device=_CPU)
+        self._bind(fake, Root.like(fake, value))
+        if not tensor.untyped_storage().resizable():
+            self.forbid_writes([fake], "that shares memory with a NumPy array")
+        return fake
 
     # Operators
 
     def _record(self, op: Any, args: tuple, kwargs: dict[str, Any], results: Sequence) -> Node:
         outputs = [_value_like(t) if isinstance(t, Tensor) else None for t in results]
-        node = Node(op, *replace((args, kwargs), Tensor, self.read), outputs)
-        named = compat.named_arguments(op, args, kwargs)
+        args, kwargs = replace((args, kwargs), Tensor, self.read)
+        node, named = Node(op, args, kwargs, outputs), compat.named_arguments(op, args, kwargs)
         if compat.draws_random_numbers(op, named):
             if named.get("generator") is not None:
                 raise Untraceable("draws from a torch.Generator of its own")
@@ -224,6 +242,10 @@ class Recorder(compat.TorchDispatchMode):
             results, values = args[0], [self.read(args[1])]
         elif variant is not None:
             inputs = {k: v for k, v in kwargs.items() if k in compat.parameters(variant)}
+            # `bernoulli_` has a default that its functional variant lacks.
+            for name, default in list(compat.parameters(variant).items())[len(args) :]:
+                if default is None and named[name] is not None:
+                    inputs[name] = named[name]
             if "dtype" in compat.parameters(variant) and named.get("dtype") is None:
                 inputs["dtype"] = written[0].dtype  # As in `torch.sum(x, 0, out=wider)`.
             new = flatten(self._functional(variant, args, inputs))
@@ -246,6 +268,10 @@ class Recorder(compat.TorchDispatchMode):
 
     def _with_data(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Runs an operator that needs values, if they follow from Python data alone."""
+        if op is aten.masked_select.default:
+            with self:
+                x, mask = torch.broadcast_tensors(*args)
+                return aten.index(x.reshape(-1), [mask.reshape(-1)])
         if op is aten.index.Tensor:
             indices: list[Tensor | None] = []
             for index in args[1]:
@@ -263,20 +289,17 @@ class Recorder(compat.TorchDispatchMode):
         return replace(results, Tensor, self._literal)
 
     def _known(self, reader: Any, tensor: Tensor) -> Tensor:
-        wanted = self.read(tensor)
-        nodes, values = needed_for(self.nodes, [wanted], checks=False)
-        sources = values.difference(*(node.outputs for node in nodes))
-        if not sources <= self.literals.keys() or any(n.ordinal is not None for n in nodes):
+        if self.is_data(tensor):
             if reader is compat.operator("_local_scalar_dense"):
                 raise Untraceable("reads a tensor's value into Python, as `if x > 0` or .item() do")
             raise Untraceable(
                 f"uses {reader}, which turns a tensor's values into a shape or a flag"
             )
-        tensors = dict(self.literals)
+        wanted, tensors = self.read(tensor), dict(self.literals)
         with compat.real_tensors():
-            for node in nodes:
-                operands = {value: tensors[value].contiguous() for value in node.operands}
-                tensors |= node.run_in_torch(operands)
+            for node in needed_for(self.nodes, [wanted], checks=False)[0]:
+                for value, result in node.run_in_torch(tensors).items():
+                    tensors[value] = result.clone(memory_format=torch.contiguous_format)
         return tensors[wanted]
 
 

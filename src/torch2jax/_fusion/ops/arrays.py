@@ -53,6 +53,9 @@ def cast(x: Any, dtype: Any) -> Array:
         return x
     if is_bool(dtype):
         return x != 0
+    if is_bool(x) and is_float(dtype):
+        # XLA turns a product with a converted mask into a selection, which would hide a NaN.
+        return lax.select(x, lax.full_like(x, 1, dtype), lax.full_like(x, 0, dtype))
     if is_complex(x) and not is_complex(dtype):
         x = lax.real(x)
     if is_float(x) and is_integer(dtype) and dtype.itemsize < 4:

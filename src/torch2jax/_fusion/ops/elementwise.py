@@ -11,7 +11,7 @@ from jax import Array, lax
 from .arrays import cast, common_dtype, conj, is_bool, is_complex, is_float, is_integer, widened
 from .table import Op, pointwise, rule
 
-for _name, _formula in {
+_FOR_ANY_NUMBERS: dict[str, Callable[..., Any]] = {
     "neg": lax.neg,
     "reciprocal": lambda x: 1 / x,
     "sqrt": lax.sqrt,
@@ -34,11 +34,9 @@ for _name, _formula in {
     "addcdiv": lambda x, a, b, value: x + value * a / b,
     "_conj _conj_physical conj_physical": conj,
     "_neg_view": lax.neg,
-}.items():
-    pointwise(_name, _formula, complex_too=True)
-
+}
 # The complex forms of the inverse functions are left to torch, whose branch cuts differ.
-for _name, _formula in {
+_FOR_REAL_NUMBERS: dict[str, Callable[..., Any]] = {
     "asin": lax.asin,
     "acos": lax.acos,
     "atan": lax.atan,
@@ -70,8 +68,9 @@ for _name, _formula in {
     "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor": jnp.bitwise_and,
     "bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor": jnp.bitwise_or,
     "bitwise_xor.Tensor bitwise_xor.Scalar bitwise_xor.Scalar_Tensor": jnp.bitwise_xor,
-}.items():
-    pointwise(_name, _formula)
+}
+for _name, _formula in (_FOR_ANY_NUMBERS | _FOR_REAL_NUMBERS).items():
+    pointwise(_name, _formula, complex_too=_name in _FOR_ANY_NUMBERS)
 
 for _side, _formula in (("left", jnp.left_shift), ("right", jnp.right_shift)):
     for _overload in ("Tensor", "Tensor_Scalar", "Scalar_Tensor"):
@@ -100,7 +99,7 @@ def _rsub(op: Op, a: Any, b: Any, alpha: Any) -> Array:
 
 def _division_operands(op: Op, a: Any, b: Any) -> tuple[Array, Array]:
     a, b = op.promote(a), op.promote(b)
-    if is_integer(b) and math.prod(op.shape):
+    if is_integer(b) and 0 not in op.shape:
         op.require(b != 0)
     return jnp.broadcast_to(a, op.shape), jnp.broadcast_to(b, op.shape)
 

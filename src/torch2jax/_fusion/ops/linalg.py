@@ -4,7 +4,7 @@ torch reports a failure in an `info` tensor, which a separate operator then chec
 from 1, and JAX's from 0.
 """
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,17 +14,33 @@ from jax import Array, lax
 
 from .arrays import cast, conj, positions
 from .matmul import product
-from .table import Op, rule
+from .table import Function, Op, rule
 
 
-def linalg(names: str, when: Any = None) -> Any:
-    """Empty matrices are left to torch, since several of JAX's routines refuse them."""
+def linalg(names: str, when: Any = None) -> Callable[[Function], Function]:
+    """The rule is never given an empty matrix, which several of JAX's routines refuse."""
 
-    def applies(named: dict[str, Any]) -> bool:
-        shapes = [value.shape for value in named.values() if hasattr(value, "shape")]
-        return all(map(math.prod, shapes)) and (when is None or when(named))
+    def register(function: Function) -> Function:
+        def guarded(op: Op, *arguments: Any) -> Any:
+            if all(x.size for x in arguments if isinstance(x, Array)):
+                return function(op, *arguments)
+            return [_for_empty_matrix(op, k, shape) for k, shape in enumerate(op.shapes)]
 
-    return rule(names, complex_too=True, widen=True, when=applies)
+        rule(names, complex_too=True, widen=True, when=when)(guarded)
+        return function
+
+    return register
+
+
+def _for_empty_matrix(op: Op, position: int, shape: tuple[int, ...]) -> Array:
+    """The few results that have elements are orthogonal factors, determinants, logs and `info`."""
+    if (
+        op.node.name
+        in ("linalg_qr", "_linalg_svd", "linalg_householder_product", "linalg_lu", "lu_unpack")
+        and len(shape) > 1
+    ):
+        return jnp.broadcast_to(jnp.eye(shape[-2], shape[-1]), shape)
+    return jnp.full(shape, "det" in op.node.name and position == 0)
 
 
 def _adjoint(x: Array) -> Array:
@@ -45,7 +61,7 @@ def _identity_like(x: Array) -> Array:
 def _triangular_solve(a: Array, b: Array, left: bool = True, **options: bool) -> Array:
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
-    return lax.linalg.triangular_solve(a, b, left_side=left, **options)
+    return lax.linalg.triangular_solve(a, b, left_side=left, **options) if b.size else b
 
 
 @rule("_linalg_check_errors")
@@ -61,7 +77,7 @@ def _solve_triangular(op: Op, a: Array, b: Array, upper: bool, left: bool, unit:
     return _triangular_solve(a, b, left, lower=not upper, unit_diagonal=unit)
 
 
-@linalg("triangular_solve")
+@rule("triangular_solve", complex_too=True, widen=True)
 def _old_triangular_solve(
     op: Op, b: Array, a: Array, upper: bool, transpose: bool, unit: bool
 ) -> Any:
@@ -142,8 +158,10 @@ def _lu_solve(op: Op, lu: Array, pivots: Array, b: Array, left: bool, adjoint: b
     return _solved_by_lu(lu, pivots, b, left, adjoint)
 
 
-@linalg("_linalg_solve_ex")
+@rule("_linalg_solve_ex", complex_too=True, widen=True)
 def _solve(op: Op, a: Array, b: Array, left: bool, check: bool) -> tuple[Array, ...]:
+    if a.size == 0:
+        return tuple(jnp.zeros(shape) for shape in op.shapes)
     lu, pivots, info = _lu_factor(op, a, check=check)
     vectors = b.ndim == 1 or b.shape == a.shape[:-1]
     x = _solved_by_lu(lu, pivots, b[..., None] if vectors else b, left, adjoint=False)
@@ -212,10 +230,12 @@ def _householder_product(op: Op, reflectors: Array, scales: Array) -> Array:
     return lax.linalg.householder_product(reflectors, scales)
 
 
-@linalg("ormqr")
+@rule("ormqr", complex_too=True, widen=True)
 def _apply_reflectors(
     op: Op, reflectors: Array, scales: Array, x: Array, left: bool, transpose: bool
 ) -> Array:
+    if scales.size == 0:
+        return x
     rows, columns = reflectors.shape[-2:]
     padding = [(0, 0, 0)] * (reflectors.ndim - 1) + [(0, rows - columns, 0)]
     q = lax.linalg.householder_product(lax.pad(reflectors, cast(0, x.dtype), padding), scales)
@@ -241,6 +261,17 @@ def _eigh(op: Op, a: Array, triangle: str, wants_vectors: bool) -> tuple[Array, 
     vectors, values = lax.linalg.eigh(hermitian, symmetrize_input=False)
     op.require(values == values)
     return values, vectors if wants_vectors else jnp.zeros(op.shapes[1])
+
+
+@linalg("linalg_eig _linalg_eigvals linalg_eigvals")
+def _eig(op: Op, a: Array) -> Any:
+    """JAX has this for the CPU and for GPUs, but not for TPUs."""
+    finite = jnp.isfinite(a)
+    op.require(finite)
+    vectors = len(op.shapes) == 2
+    return lax.linalg.eig(
+        jnp.where(finite, a, 0), compute_left_eigenvectors=False, compute_right_eigenvectors=vectors
+    )
 
 
 @linalg("linalg_matrix_exp")

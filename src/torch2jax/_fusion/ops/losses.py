@@ -95,6 +95,43 @@ def _mse_loss_backward(op: Op, grad: Array, x: Array, target: Array, reduction: 
     return (x - target) * grad * (2 / max(x.size, 1) if reduction == _MEAN else 2)
 
 
+def _margins(
+    op: Op, x: Array, target: Array, margin: float, weight: Any
+) -> tuple[Array, Array, Any]:
+    """By how much each wrong class comes too close, which class is right, and each row's weight."""
+    x = jnp.atleast_2d(x)
+    target = checked(op, target.reshape(-1, 1), x.shape[1])
+    right = positions(x.shape, 1) == target
+    excess = margin - gather(x, 1, target) + x
+    weights = (1 if weight is None else weight[target]) / x.shape[1]
+    return jnp.where(~right & (excess > 0), excess, 0), right, weights
+
+
+@rule("multi_margin_loss", widen=True)
+def _multi_margin_loss(
+    op: Op, x: Array, target: Array, power: Any, margin: float, weight: Any, reduction: int
+) -> Array:
+    excess, _, weights = _margins(op, x, target, margin, weight)
+    return _reduced(jnp.sum(excess ** int(power) * weights, 1), reduction).reshape(op.shape)
+
+
+@rule("multi_margin_loss_backward", widen=True)
+def _multi_margin_loss_backward(
+    op: Op,
+    grad: Array,
+    x: Array,
+    target: Array,
+    power: Any,
+    margin: float,
+    weight: Any,
+    reduction: int,
+) -> Array:
+    excess, right, weights = _margins(op, x, target, margin, weight)
+    slopes = (jnp.sign(excess) if power == 1 else 2 * excess) * weights * grad.reshape(-1, 1)
+    slopes = jnp.where(right, -slopes.sum(1, keepdims=True), slopes)
+    return (slopes / len(slopes) if reduction == _MEAN else slopes).reshape(op.shape)
+
+
 # Distances
 
 
@@ -121,7 +158,10 @@ def _cdist(op: Op, a: Array, b: Array, order: float, mode: Any) -> Array:
 def _cdist_backward(
     op: Op, grad: Array, a: Array, b: Array, order: float, distances: Array
 ) -> Array:
-    return jnp.sum(grad[..., None] * _distance_slopes(_differences(a, b), order, distances), -2)
+    pulls = jnp.sum(grad[..., None] * _distance_slopes(_differences(a, b), order, distances), -2)
+    # The fake kernel's result has the shape of `a`, even where that was broadcast.
+    shape = (1,) * (pulls.ndim - len(op.shape)) + op.shape
+    return pulls.sum([axis for axis, size in enumerate(shape) if size == 1]).reshape(op.shape)
 
 
 @rule("_pdist_forward", widen=True)

@@ -49,3 +49,15 @@ def _addmm(op: Op, bias: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Ar
 @rule("addbmm", complex_too=True)
 def _addbmm(op: Op, bias: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
     return _added(op, bias, contraction("bij,bjk->ik", a, b), beta, alpha)
+
+
+@rule("_trilinear", complex_too=True)
+def _trilinear(op: Op, a: Array, b: Array, c: Array, *dims: Any) -> Array:
+    """Behind `bilinear`. The lists give the axes that each operand lacks, and those to sum over."""
+    rank = a.ndim + len(dims[0])
+    labels = [[k for k in range(rank) if k not in [d % rank for d in named]] for named in dims[:4]]
+    return jnp.einsum(
+        *(a, labels[0], b, labels[1], c, labels[2], labels[3]),
+        precision=precision(a.dtype),
+        preferred_element_type=op.compute_dtype,
+    )

@@ -126,6 +126,12 @@ def _batch_norm_without_statistics(
     return _batch_norm(op, x, weight, bias, None, None, *rest)
 
 
+@rule("_batch_norm_with_update", widen=True)
+def _batch_norm_with_update(op: Op, *arguments: Any) -> list[Array]:
+    results = _batch_norm(op, *arguments[:5], True, *arguments[5:])  # type: ignore[call-arg]
+    return [*results[:3], jnp.zeros(op.shapes[3]), *results[3:]]  # The fourth is cuDNN's scratch.
+
+
 @rule("native_batch_norm_backward", widen=True)
 def _batch_norm_backward(
     op: Op,

@@ -153,7 +153,7 @@ def _grid_sample(op: Op, x: Array, grid: Array, *modes: Any) -> Array:
         places, weights = zip(*corner, strict=True)
         inside = jnp.stack([(p >= 0) & (p < n) for p, n in zip(places, sizes, strict=True)]).all(0)
         pixels = jnp.where(inside[:, None], read(x, [cast(p, np.int32) for p in places]), 0)
-        total += pixels if modes[0] == _NEAREST else pixels * math.prod(weights)[:, None]
+        total += pixels if modes[0] == _NEAREST else pixels * jnp.expand_dims(math.prod(weights), 1)
     return total
 
 

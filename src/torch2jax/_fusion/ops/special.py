@@ -1,6 +1,8 @@
 """Special functions."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,13 @@ def _times_logarithm(x: Array, y: Array, logarithm: Array) -> Array:
 
 def _digamma(x: Array) -> Array:
     return jnp.where(x == 0, jnp.copysign(np.inf, -x), jnp.where(x == np.inf, x, lax.digamma(x)))
+
+
+def _erfinv(x: Array) -> Array:
+    """XLA's loses digits near ±1, and one step of Newton's method restores them."""
+    y = lax.erf_inv(jnp.abs(x))
+    step = (lax.erfc(y) - (1 - jnp.abs(x))) * lax.exp(y * y) * (math.sqrt(math.pi) / 2)
+    return jnp.copysign(jnp.where((y > 1) & (y < np.inf), y + step, y), x)
 
 
 def _erfcx(x: Array) -> Array:
@@ -37,14 +46,22 @@ def _logit(x: Array, eps: Array | None) -> Array:
     return lax.log(x / (1 - x))
 
 
+def _logit_backward(grad: Array, x: Array, eps: Array | None) -> Array:
+    slope = grad / jnp.abs(x * (1 - x))
+    plain = jnp.where((x >= 0) & (x <= 1), slope, np.nan)
+    if eps is None:
+        return plain
+    return jnp.where(eps < 0, plain, jnp.where((x < eps) | (x > 1 - eps), 0, slope))
+
+
 def _zeta(x: Array, q: Array) -> Array:
     return lax.zeta(*jnp.broadcast_arrays(x, q))
 
 
-for _name, _formula in {
+_FORMULAS: dict[str, Callable[..., Any]] = {
     "erf": lax.erf,
     "erfc": lax.erfc,
-    "erfinv": lax.erf_inv,
+    "erfinv": _erfinv,
     "special_erfcx": _erfcx,
     "special_ndtri": special.ndtri,
     "special_log_ndtr": _log_ndtr,
@@ -52,12 +69,13 @@ for _name, _formula in {
     "digamma": _digamma,
     "igamma": special.gammainc,
     "igammac": special.gammaincc,
-    "i0": lambda x: lax.bessel_i0e(x) * lax.exp(jnp.abs(x)),
-    "special_i1": lambda x: lax.bessel_i1e(x) * lax.exp(jnp.abs(x)),
+    "i0 special_modified_bessel_i0": lambda x: lax.bessel_i0e(x) * lax.exp(jnp.abs(x)),
+    "special_i1 special_modified_bessel_i1": lambda x: lax.bessel_i1e(x) * lax.exp(jnp.abs(x)),
     "special_i0e": lax.bessel_i0e,
     "special_i1e": lax.bessel_i1e,
     "special_zeta special_zeta.self_scalar special_zeta.other_scalar": _zeta,
     "logit": _logit,
+    "logit_backward": _logit_backward,
     "sinc": lambda x: jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x)),
     "xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other": (
         lambda x, y: _times_logarithm(x, y, lax.log(y))
@@ -65,7 +83,8 @@ for _name, _formula in {
     "special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar": (
         lambda x, y: _times_logarithm(x, y, lax.log1p(y))
     ),
-}.items():
+}
+for _name, _formula in _FORMULAS.items():
     pointwise(_name, _formula)
 
 
@@ -79,6 +98,7 @@ def _polygamma(op: Op, order: int, x: Array) -> Array:
     series = float(math.factorial(order)) * _zeta(
         op.promote(order + 1), jnp.where(reflected, 1 - x, x)
     )
+    series = jnp.where(x == np.inf, 0, series)
     # Each derivative of cot is a polynomial in cot, since cot' = -(1 + cot²).
     polynomial = np.polynomial.Polynomial([0, 1])
     for _ in range(order):

@@ -1,0 +1,67 @@
+"""Deals with what a traced function does above the dispatcher, where the recorder cannot see."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._compat import torch_fx as compat
+from .recorder import Recorder
+
+_READERS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class Guard(TorchFunctionMode):
+    """While any such mode is on, torch's transformer layers also keep off their opaque kernel."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READERS:
+            # A fake tensor makes its list with operators, and the recorder judges those.
+            if func is not Tensor.tolist or not isinstance(args[0], compat.FakeTensor):
+                reason = f"takes a tensor's values out of torch, by {func.__name__}"
+                raise self._recorder.refuse(reason)
+        elif func == _SET_DATA:
+            raise self._recorder.refuse("assigns to a tensor's .data")
+        elif func is Tensor.__getitem__:
+            args = self._without_scalar_indices(*args)
+        result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.one_hot:  # It skips its range check for fake tensors.
+            compat.assert_on_device(result.any(-1))
+        return result
+
+    def _without_scalar_indices(self, x: Tensor, subscript: Any) -> tuple[Tensor, Any]:
+        """torch reads a 0-d index, as in `schedule[step]`, into Python. This gathers instead."""
+        entries = list(subscript) if isinstance(subscript, tuple) else [subscript]
+        if not any(map(_is_scalar_index, entries)):
+            return x, subscript
+        widths = [_axes_indexed(entry) for entry in entries]
+        axis = 0
+        for k, entry in enumerate(entries):
+            if _is_scalar_index(entry) and self._recorder.is_data(entry):
+                row = x[(slice(None),) * axis + (entry.reshape(1).long(),)]
+                # torch would give a view. A copy is as good only while neither is written.
+                self._recorder.forbid_writes([x, row], "that it has indexed with a 0-d tensor")
+                x, entries[k] = row, 0
+            axis += x.dim() - sum(widths) if entry is Ellipsis else widths[k]
+        return x, tuple(entries)
+
+
+def _is_scalar_index(entry: Any) -> bool:
+    return (
+        isinstance(entry, Tensor) and entry.dim() == 0 and entry.dtype in (torch.int32, torch.int64)
+    )
+
+
+def _axes_indexed(entry: Any) -> int:
+    if entry is None or entry is Ellipsis:
+        return 0
+    if isinstance(entry, slice):
+        return 1
+    index = torch.as_tensor(entry)
+    return index.dim() if index.dtype in (torch.bool, torch.uint8) else 1
