@@ -35,7 +35,7 @@ class TorchModule(eqx.nn.StatefulLayer):
     Args:
         module: Any `torch.nn.Module`. It is not changed until `write_back`.
         *example_args: As in `wrap_module`.
-        **options: Those of `wrap_module`, such as `method` and `batch_axes`.
+        **options: Those of `wrap_module`, such as `method`, `batch_axes` and `shardings`.
 
     Attributes:
         params: The trainable parameters, under torch's names.

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import torch
 
-from ._modules.weights import write_back
+from ._modules.weights import split_weights, write_back
 from ._modules.wrap import wrap_module
 from .errors import MissingKey
 
@@ -32,7 +32,7 @@ class TorchModule(nnx.Module):
         module: Any `torch.nn.Module`. It is not changed until `write_back`.
         *example_args: As in `wrap_module`.
         rngs: Seeds random draws in training mode. Its "dropout" stream is forked.
-        **options: Those of `wrap_module`, such as `method` and `batch_axes`.
+        **options: Those of `wrap_module`, such as `method`, `batch_axes` and `shardings`.
 
     Attributes:
         params: An `nnx.Param` for each trainable parameter, under torch's name.
@@ -50,7 +50,7 @@ class TorchModule(nnx.Module):
         if not isinstance(rngs, nnx.Rngs | nnx.RngStream | None):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), not {rngs!r:.80}.")
         self._apply, params, state = wrap_module(module, *example_args, **options)
-        frozen = state.keys() & dict(module.named_parameters())
+        frozen = state.keys() - split_weights(module).buffers
         # Not nnx.Dict: its items are attributes, so a weight named "keys" would hide a method.
         self.params = nnx.data({k: nnx.Param(v) for k, v in params.items()})
         self.buffers = nnx.data({k: nnx.BatchStat(v) for k, v in state.items() if k not in frozen})

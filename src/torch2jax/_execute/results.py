@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base import trees
 from .._base.dtypes import held_as
+from .._base.options import LEADING_AXIS_METHODS
+from .._program.operand import ROWS
 from .._program.signature import Signature
 from ..errors import ContractError
 
@@ -21,7 +24,7 @@ def flatten_result(signature: Signature, result: Any, arguments: Sequence[Tensor
         if signature.declared and trees.count(structure) == 1:  # `[shape]` for `shape` will do.
             leaves = trees.flatten(result, (Tensor,))[0]
             if len(leaves) == 1:
-                return leaves
+                return _with_scalars_in_rows(signature, leaves, arguments)
         raise ContractError(
             f"{function.name}: {function.result_label(bad.path)} is {bad.found}, but "
             f"{_source(signature)} {bad.expected}. The structure of a result must not depend on "
@@ -30,7 +33,24 @@ def flatten_result(signature: Signature, result: Any, arguments: Sequence[Tensor
     for position, argument in reversed(signature.forwarded):
         if leaves.pop(position) is not arguments[argument]:
             raise unseen_write(signature, argument)
-    return leaves
+    return _with_scalars_in_rows(signature, leaves, arguments) if signature.scalars else leaves
+
+
+def _with_scalars_in_rows(
+    signature: Signature, results: list[Tensor], arguments: Sequence[Tensor]
+) -> list[Tensor]:
+    """Gives each of `signature.scalars` an axis of rows, whose mean or sum is its value."""
+    inputs, options = signature.inputs, signature.function.options
+    for index in signature.scalars:
+        value = results[index]
+        if value.ndim and options.vmap_method not in LEADING_AXIS_METHODS:
+            check_result(signature, index, value, ())
+        rows = inputs.local_rows(arguments, leading_axes=value.ndim)[ROWS]
+        spread = value.unsqueeze(-1).expand(*value.shape, rows)
+        if options.shard_scalars == "sum":
+            spread = spread.where(torch.arange(rows, device=value.device) == 0, 0)
+        results[index] = spread
+    return results
 
 
 def check_result(signature: Signature, index: int, tensor: Tensor, shape: tuple[int, ...]) -> None:

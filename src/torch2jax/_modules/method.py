@@ -8,7 +8,8 @@ from torch.nn import Module
 
 from .._compat import torch_api
 from .skeleton import Pool, Skeleton
-from .weights import Weights
+
+Weights = dict[str, Tensor]
 
 
 class ModuleMethod:
@@ -21,7 +22,11 @@ class ModuleMethod:
         self._own_train = any(
             getattr(m.train, "__func__", None) is not Module.train for m in template.modules
         )
-        self.reachable = (template.root, name, getattr(type(template.root), name, None))
+        self.reachable: tuple[Any, ...] = (
+            template.root,
+            name,
+            getattr(type(template.root), name, None),
+        )
         self._homes = {
             f"{prefix}.{key}".removeprefix("."): (index, key)
             for index, (prefix, module) in enumerate(template.root.named_modules())

@@ -1,68 +1,61 @@
-"""A module's weights as dicts of JAX arrays, and back."""
+"""A module's weights, by the keys that they have in `params` and `state`, and `write_back`."""
 
+import dataclasses
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._base.convert import to_array, to_tensor
-from .._base.dtypes import held_as, is_inexact, shared_dtype
+from .._base.dtypes import held_as, is_inexact
+from .._base.subclasses import Recipe, plain_parts, recipe_for
 from .._compat import jax_api
+from .checks import Arrays, in_order, require_dict
+from .loading import check_readable, fetch
+from .ties import find_ties, warn_of_lost_tie
 
-Arrays = dict[str, jax.Array]
 Weights = dict[str, Tensor]
 
 
-def split_weights(module: Module) -> tuple[Weights, Weights]:
-    """Trainable parameters; then frozen ones and buffers. A tied tensor has its first name."""
+@dataclasses.dataclass(frozen=True)
+class ModuleWeights:
+    """A tied tensor appears once, under its first name."""
+
+    whole: Weights  # As the module holds them. In the other fields, a subclass is its parts.
+    params: Weights  # The parameters that require a gradient.
+    state: Weights  # The other parameters, and then the buffers.
+    buffers: frozenset[str]
+    recipes: dict[str, Recipe]  # For the tensor subclasses in `whole`.
+
+
+def split_weights(module: Module) -> ModuleWeights:
     if not isinstance(module, Module):
         found = "a class" if isinstance(module, type) else type(module).__name__
         raise TypeError(f"module must be an instance of torch.nn.Module, not {found}.")
     parameters: Weights = dict(module.named_parameters())
-    for name, tensor in [*parameters.items(), *module.named_buffers()]:
+    taken = set(map(id, parameters.values()))
+    whole = parameters | {name: b for name, b in module.named_buffers() if id(b) not in taken}
+    params, state, recipes = {}, {}, {}
+    buffers: set[str] = set()
+    for name, tensor in whole.items():
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name!r} is lazy and has no values. Call the module once in torch.")
-    params = {name: p for name, p in parameters.items() if p.requires_grad}
-    frozen = {name: p for name, p in parameters.items() if not p.requires_grad}
-    taken = set(map(id, parameters.values()))
-    return params, frozen | {name: b for name, b in module.named_buffers() if id(b) not in taken}
-
-
-def in_order(label: str, given: Any, expected: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` in the module's own order, once its keys, shapes and kinds of dtype are checked."""
-    if not isinstance(given, Mapping):
-        raise TypeError(
-            f"{label} must be a dict of arrays, not {type(given).__name__}. The order is "
-            "apply(params, state, *args) and write_back(module, params, state)."
-        )
-    if given.keys() != expected.keys():
-        missing = [key for key in expected if key not in given]
-        unexpected = [key for key in given if key not in expected]
-        raise ValueError(
-            f"{label} does not fit the module: missing keys {missing}, unexpected keys "
-            f"{unexpected}. Use the keys that wrap_module returns."
-        )
-    for key, like in expected.items():
-        value = given[key]
-        if not isinstance(value, jax.Array | np.ndarray):
-            raise TypeError(f"{label}[{key!r}] must be a JAX array, not {type(value).__name__}.")
-        if value.shape != like.shape:
-            raise ValueError(
-                f"{label}[{key!r}] has shape {value.shape}, but it must be {tuple(like.shape)}."
-            )
-        dtype = shared_dtype(value.dtype, f"{label}[{key!r}]")
-        if (is_inexact(dtype), dtype.is_complex) != (is_inexact(like.dtype), like.dtype.is_complex):
-            raise TypeError(f"{label}[{key!r}] is {value.dtype}, but the module has {like.dtype}.")
-    return {key: given[key] for key in expected}
-
-
-def as_arrays(label: str, weights: Weights) -> Arrays:
-    return {key: to_array(tensor, f"{label}[{key!r}]") for key, tensor in weights.items()}
+        if (recipe := recipe_for(name, tensor)) is not None:
+            recipes[name] = recipe
+        if name in parameters and tensor.requires_grad:
+            if recipe is not None:
+                raise TypeError(
+                    f"{name!r} is a {type(tensor).__name__}, and JAX cannot train a tensor "
+                    "subclass. Freeze it with requires_grad_(False), or make it a plain tensor."
+                )
+            params[name] = tensor
+            continue
+        parts = dict(plain_parts(name, tensor, recipe))
+        state.update(parts)
+        if name not in parameters:
+            buffers.update(parts)
+    return ModuleWeights(whole, params, state, frozenset(buffers), recipes)
 
 
 def warn_if_narrowed(weights: Weights) -> None:
@@ -81,42 +74,45 @@ def warn_if_narrowed(weights: Weights) -> None:
 def write_back(module: Module, params: Arrays, state: Arrays | None = None) -> None:
     """Copies `params` and `state` into the module's own tensors, in place.
 
-    Everything is checked and fetched first, so an error leaves the module as it was. Without
-    `state`, buffers and frozen parameters stay as they are.
+    Everything is checked first, so an error leaves the module as it was. A key may be in either
+    dict. Without `state`, `params` must have every parameter that requires a gradient, and the
+    weights that it lacks stay as they are.
     """
-    own_params, own_state = split_weights(module)
-    groups = [("params", params, own_params)] + [("state", state, own_state)] * (state is not None)
-    pairs = []
-    for label, given, own in groups:
-        for key, value in in_order(label, given, own).items():
-            pairs.append((own[key], _fetched(value, own[key], f"{label}[{key!r}]")))
+    own = split_weights(module)
+    require_dict("params", params)
+    targets: dict[str, Any] = own.params | own.state
+    if state is None:
+        targets = {key: t for key, t in targets.items() if key in own.params or key in params}
+    params, state = in_order(params, {} if state is None else state, targets)
+    for group, given in (("params", params), ("state", state)):
+        for key, value in given.items():
+            label = f"{group}[{key!r}]"
+            check_readable(label, value)
+            if targets[key].is_meta:
+                raise ValueError(
+                    f"The module has no memory for {label}. Call module.to_empty(...) first."
+                )
+    values = params | state
+    for key, value in values.items():
+        _overwrite(targets[key], fetch(value))
+    for tie in find_ties(targets):
+        if not all(_holds(targets[key], fetch(values[key])) for key in tie):
+            warn_of_lost_tie(tie, "write_back could keep the value of only one", stacklevel=2)
+
+
+def _overwrite(tensor: Tensor, value: Tensor) -> None:
+    is_writable = not tensor.is_inference()
+    if tensor.layout == torch.strided:  # An expanded tensor has one element for many.
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        is_writable &= not any(size > 1 and step == 0 for size, step in steps)
+    else:
+        value = value.to_sparse(layout=tensor.layout)
     with torch.no_grad():
-        for tensor, value in pairs:
-            strides = (
-                zip(tensor.shape, tensor.stride(), strict=True)
-                if value.layout == torch.strided
-                else ()
-            )
-            if tensor.is_inference() or any(size > 1 and step == 0 for size, step in strides):
-                tensor.data = value.to(tensor)  # Its memory cannot be written to.
-            else:
-                tensor.copy_(value)
+        if is_writable:
+            tensor.copy_(value)
+        else:
+            tensor.data = value.to(tensor)
 
 
-def _fetched(value: Any, target: Tensor, label: str) -> Tensor:
-    if isinstance(value, jax_api.Tracer):
-        raise TypeError(f"{label} is being traced. Call write_back outside jit, grad and vmap.")
-    if isinstance(value, jax.Array):
-        if value.is_deleted():
-            raise ValueError(
-                f"{label} was donated or deleted. Pass the arrays that the step returned."
-            )
-        if not (value.is_fully_addressable or value.is_fully_replicated):
-            raise ValueError(
-                f"{label} is sharded across hosts. Gather it first, with "
-                "jax.experimental.multihost_utils.process_allgather(x, tiled=True)."
-            )
-    if target.is_meta:
-        raise ValueError(f"The module has no memory for {label}. Call module.to_empty(...) first.")
-    tensor = to_tensor(value)
-    return tensor if target.layout == torch.strided else tensor.to_sparse(layout=target.layout)
+def _holds(tensor: Tensor, value: Tensor) -> bool:
+    return torch.allclose(tensor, value.to(tensor), rtol=0, atol=0, equal_nan=True)

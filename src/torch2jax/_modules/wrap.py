@@ -1,46 +1,17 @@
 """`wrap_module`: a module as a pure function of its weights."""
 
-import weakref
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import Module
 
-from .._api.wrapped import Wrapped
 from .._base.options import Options, check_choice
-from .._program.function import Function, ModuleInfo
-from .._program.operand import Role
-from .._trial.examples import Example, read_examples
-from .method import ModuleMethod
-from .skeleton import Placeholder, Skeleton
-from .weights import Arrays, as_arrays, in_order, split_weights, warn_if_narrowed
-
-Blanks = dict[str, Placeholder]
-
-
-class Apply:
-    """`apply(params, state, *args, train=None, rng=None, **kwargs) -> (out, state)`."""
-
-    def __init__(
-        self, wrapped: Wrapped, method: ModuleMethod, params: Blanks, state: Blanks
-    ) -> None:
-        self._wrapped, self._method, self._params, self._state = wrapped, method, params, state
-        self.__name__ = wrapped.__name__
-
-    def __call__(
-        self, params: Arrays, state: Arrays, /, *args: Any, train: bool | None = None, **kwargs: Any
-    ) -> tuple[Any, Arrays]:
-        if train is not None and not isinstance(train, bool | np.bool_):
-            raise TypeError(
-                f"train must be True, False or None, not {type(train).__name__}. It is fixed when "
-                "the call is traced: under jit, list it in static_argnames."
-            )
-        train = None if train is None else bool(train)
-        self._method.prepare(train)
-        params = in_order("params", params, self._params)
-        state = in_order("state", state, self._state)
-        return self._wrapped(params, state, train, *args, **kwargs)
+from .apply import Apply
+from .checks import Arrays
+from .loading import Shardings, as_arrays
+from .skeleton import Skeleton
+from .ties import find_ties, warn_of_lost_tie
+from .weights import split_weights, warn_if_narrowed
 
 
 def wrap_module(
@@ -48,6 +19,7 @@ def wrap_module(
     *example_args: Any,
     method: str = "forward",
     shard_state: str | None = None,
+    shardings: Shardings | None = None,
     example_kw: dict[str, Any] | None = None,
     **options: Any,
 ) -> tuple[Apply, Arrays, Arrays]:
@@ -55,7 +27,9 @@ def wrap_module(
 
     Returns `(apply, params, state)`, for `out, state = apply(params, state, x, train=, rng=)`.
     `params` has the trainable parameters and `state` the frozen ones and the buffers, under torch's
-    names. `train=None` keeps the modes that the module has now. The module itself is not changed.
+    names. Move a key from one dict to the other to freeze it or to train it. A weight on the meta
+    device appears as a `jax.ShapeDtypeStruct`. `train=None` keeps the modes that the module has
+    now. The module itself is not changed.
 
     Args:
         module: Any `torch.nn.Module`.
@@ -63,11 +37,18 @@ def wrap_module(
         method: The name of the method to wrap.
         shard_state: "mean" averages the buffer updates of the shards of a `batch_axes` or
             `out_specs` call. Without it, such a call may not update buffers.
+        shardings: A function from a weight's key and its `jax.ShapeDtypeStruct` to a `Sharding`, or
+            to None for the default device. Each device is sent only its own shard.
         example_kw: As in `torch2jax`.
         **options: Those of `torch2jax`, for the method's own arguments and result.
     """
     check_choice("shard_state", shard_state, (None, "mean"))
-    params, state = split_weights(module)
+    if not (shardings is None or callable(shardings)):
+        raise TypeError(
+            f"shardings must be a function, not {type(shardings).__name__}. For one sharding, pass "
+            "lambda name, shape: sharding."
+        )
+    weights = split_weights(module)
     if not isinstance(method, str) or not callable(getattr(module, method, None)):
         raise ValueError(f"method must name a method of {type(module).__name__}, not {method!r}.")
     if any(isinstance(m, torch.jit.ScriptModule) for m in module.modules()):
@@ -75,21 +56,26 @@ def wrap_module(
             "module holds TorchScript, whose weights cannot be swapped. Wrap the module that it "
             "was scripted from, or use torch2jax(module) and leave the weights in torch."
         )
-    weights = params | state
-    template = Skeleton(module, {id(t): name for name, t in weights.items()})
-    fn = ModuleMethod(template, method)
+    params, state = weights.params, weights.state
+    frozen_ties = []
+    for tie in find_ties(params | state):
+        if params.keys() & tie:
+            warn_of_lost_tie(tie, "training moves them apart", stacklevel=2)
+        else:
+            frozen_ties.append(tie)
+    warn_if_narrowed(params | state)
+
+    template = Skeleton(module, {id(t): key for key, t in weights.whole.items()})
     name = type(module).__name__ + ("" if method == "forward" else f".{method}")
-    info = ModuleInfo(
-        frozen=frozenset(key for key, t in state.items() if isinstance(t, torch.nn.Parameter)),
-        shard_state=shard_state,
-        originals=weakref.WeakValueDictionary(weights),
+    apply = Apply(
+        template,
+        weights,
+        method,
+        name,
+        Options.parse(options),
+        shard_state,
+        example_args,
+        example_kw,
+        frozen_ties,
     )
-    function = Function(fn, name, Options.parse(options), info)
-    blank = [{key: template.placeholders[key] for key in group} for group in (params, state)]
-    examples = read_examples(function, function.with_blank_prefix(example_args), example_kw)
-    for role, group in zip((Role.PARAMETER, Role.STATE), blank, strict=True):
-        for key, weight in group.items():  # torch sees each weight in its original dtype.
-            examples[function.weight_path(role, key)] = Example(weight.shape, weight.dtype)
-    warn_if_narrowed(weights)
-    apply = Apply(Wrapped(function, examples), fn, *blank)
-    return apply, as_arrays("params", params), as_arrays("state", state)
+    return apply, as_arrays("params", params, shardings), as_arrays("state", state, shardings)

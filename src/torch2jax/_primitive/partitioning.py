@@ -13,9 +13,12 @@ import torch
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from .._base.warn import warn_once
 from .._program.mesh_layout import axis_names
-from .._program.operand import ArrayType
+from .._program.operand import ROWS, ArrayType
+from .._program.signature import Signature
 from .._program.task import Task
+from ..errors import PerformanceWarning
 from .rules import bind
 from .sharding import merge_state
 
@@ -23,6 +26,10 @@ from .sharding import merge_state
 def partitioned(task: Task) -> Any:
     """The call, marked as divisible along its labelled axes and along no other."""
     results = task.outputs or (ArrayType.of((), torch.int32),)  # The partitioner needs one.
+
+    stays_whole = (None, ROWS) if task.signature.synchronised_by else (None,)
+    if ROWS in stays_whole and task.signature.inputs.rows_from is not None:
+        _warn_of_gathering(task.signature)
 
     def call(*operands: Any) -> tuple[Any, ...]:
         return tuple(bind(task, *operands)) or (np.int32(0),)
@@ -38,7 +45,7 @@ def partitioned(task: Task) -> Any:
                 names = axis_names([entry])
                 free = factor not in chosen and not set(names) & set(axis_names(chosen.values()))
                 if (
-                    factor
+                    factor not in stays_whole
                     and names
                     and free
                     and size % np.prod([mesh.shape[n] for n in names]) == 0
@@ -74,6 +81,15 @@ def partitioned(task: Task) -> Any:
     function = custom_partitioning(call)
     function.def_partition(partition, infer, **_sharding_rule(task.inputs, results))
     return function
+
+
+def _warn_of_gathering(signature: Signature) -> None:
+    message = (
+        f"{signature.function.name} uses a {signature.synchronised_by}, which needs every row, so "
+        "each device runs the whole batch in spite of batch_axes. Pass fuse=True, and XLA splits "
+        "the work and exchanges only the statistics."
+    )
+    warn_once(signature.function, message, PerformanceWarning, topic="synchronised")
 
 
 def _sharding_rule(inputs: Sequence[ArrayType], results: Sequence[ArrayType]) -> dict[str, Any]:

@@ -27,12 +27,23 @@ def merge_state(value: Any, axes: tuple[Any, ...]) -> Any:
     return jax.lax.pmax(wide, axes).astype(value.dtype)
 
 
+def combine_scalars(signature: Signature, results: list[Any]) -> list[Any]:
+    """`shard_scalars`. Reducing over the rows also reduces over the shards that hold them."""
+    reduce = jnp.mean if signature.function.options.shard_scalars == "mean" else jnp.sum
+    return [
+        reduce(value).astype(value.dtype) if index in signature.scalars else value
+        for index, value in enumerate(results)
+    ]
+
+
 def run_per_shard(
     layout: MeshLayout, signature: Signature, body: Callable[..., list[Any]], *operands: Any
 ) -> list[Any]:
     """`body(*operands)` on each shard. The operands are the arguments, and then a key if any."""
     if not layout.axes:  # Only the weights were sharded.
         return body(*(_resharded(layout, x, PartitionSpec()) for x in operands))
+    if signature.synchronised_by and any(layout.mesh.shape[axis] > 1 for axis in layout.axes):
+        raise layout.function.unsynchronised(signature.synchronised_by)
     out_specs = layout.result_specs(layout.function.own_result(signature.result_structure))
     in_specs = layout.in_specs + (PartitionSpec(),) * (len(operands) - len(layout.in_specs))
 

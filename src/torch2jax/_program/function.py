@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base import trees
 from .._base.options import Options
 from .._base.trees import Branch, Path, Structure
-from ..errors import MissingKey
+from ..errors import ContractError, MissingKey
 from .operand import Role
 
 # A module is wrapped as `fn(params, state, train, *args, **kwargs) -> (result, state)`. Only this
@@ -75,6 +75,13 @@ class Function:
         """The user's positional arguments, without a module's weights and mode."""
         return args[self._prefix :]
 
+    def mode(self, arguments: Branch) -> bool | None:
+        """The `train=` of a module's call. None if it leaves the modes as they are."""
+        positional = arguments.children[0]
+        assert isinstance(positional, Branch)
+        train = positional.children[len(_WEIGHT_ROLES)] if self.module else None
+        return train.value if isinstance(train, trees.Static) else None
+
     def with_blank_prefix(self, own: tuple[Any, ...]) -> tuple[Any, ...]:
         """The inverse of `own_arguments`, with None for each of the rest."""
         return (None,) * self._prefix + own
@@ -98,6 +105,14 @@ class Function:
         return MissingKey(
             f"{self.name} draws random numbers, so {needed_by} needs a key to repeat them. "
             "Pass rng=jax.random.key(...) to the call."
+        )
+
+    def unsynchronised(self, layer: str) -> ContractError:
+        return ContractError(
+            f"{self.name} uses a {layer} on shards of the batch, but torch's calls on different "
+            "devices cannot exchange statistics. For statistics over the whole batch, pass "
+            "fuse=True and call it under plain jit, without batch_axes, out_specs or shard_map. "
+            "For each shard's own statistics, use nn.BatchNorm and shard_state='mean'."
         )
 
     @property

@@ -27,15 +27,22 @@ def is_entry(value: Any) -> bool:
 def per_argument(function: Function, structure: Branch, option: str, named: Any) -> list[Any]:
     """Spreads the option `batch_axes` or `in_specs` over the array arguments.
 
-    Keyword arrays get `named`. A module's weights, which the user does not list, get None.
+    Keyword arrays get their entry of `kwarg_axes`, or else `named`. A module's weights, which the
+    user does not list, get None.
     """
     positional, keywords = structure.children
-    assert isinstance(positional, Branch)
+    assert isinstance(positional, Branch) and isinstance(keywords, Branch)
     own = trees.tuple_of(*function.own_arguments(positional.children))
     entries = trees.broadcast_prefix(getattr(function.options, option), own, is_entry, option)
     roles = [function.role_of(path)[0] for path in trees.paths(structure)]
     weights = len(roles) - roles.count(Role.ARGUMENT)
-    return [None] * weights + entries + [named] * trees.count(keywords)
+    for name, value in zip(keywords.node.keys, keywords.children, strict=True):
+        entry = (function.options.kwarg_axes or {}).get(name, named)
+        if entry is named:
+            entries += [named] * trees.count(value)
+        elif trees.count(value):  # An optional argument may be None in this call.
+            entries += trees.broadcast_prefix(entry, value, is_entry, f"kwarg_axes[{name!r}]")
+    return [None] * weights + entries
 
 
 @dataclasses.dataclass(frozen=True)

@@ -84,6 +84,17 @@ class Signature:
     # A result is empty, but only a run with the real data can confirm that it should be.
     has_unconfirmed_empty_result: bool
     digest: str  # Equal in every process that wraps the same function in the same way.
+    # The `results` that are 0-d in torch, under `shard_scalars`. They cross XLA with an element for
+    # each row, so that they are split and differentiated like any other result. The mean or the sum
+    # of those elements is the combined value.
+    scalars: tuple[int, ...] = ()
+    # The name of a layer that takes statistics over all rows on all devices, if there is one.
+    synchronised_by: str | None = None
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether a result depends on which rows share a call, in spite of `batch_axes`."""
+        return bool(self.state_count or self.scalars or self.synchronised_by)
 
     @property
     def function(self) -> Function:

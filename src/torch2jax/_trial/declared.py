@@ -57,6 +57,7 @@ def _for_arguments(inputs: Inputs, examples: dict[Any, Example], avals: Sequence
         return declared(*inputs.function.own_arguments(args), **kwargs)
     # Fixed shapes that came with examples describe the examples only.
     for path, shape in zip(trees.paths(inputs.structure), shapes, strict=True):
-        if path in examples and examples[path].shape != shape.shape:
+        is_own = inputs.function.role_of(path)[0] is Role.ARGUMENT  # A weight may be a shard.
+        if is_own and path in examples and examples[path].shape != shape.shape:
             return None
     return declared

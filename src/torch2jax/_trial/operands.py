@@ -1,5 +1,6 @@
 """Describes a call's arrays as operands: their types and roles, and the dtypes torch sees."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ def rows_axes(function: Function, structure: Branch, avals: Sequence[Any]) -> li
     option = function.options.batch_axes
     if option is None:
         return [None] * len(avals)
+    _check_keywords(function)
     named = option if type(option) is int else 0
     axes = per_argument(function, structure, "batch_axes", named)
     sizes = {}
@@ -30,13 +32,35 @@ def rows_axes(function: Function, structure: Branch, avals: Sequence[Any]) -> li
             if type(axis) is not int or not -aval.ndim <= axis < aval.ndim:
                 raise ValueError(
                     f"batch_axes gives axis {axis!r} for {label}, which has shape {aval.shape}. "
-                    "Give one that it has, or pass it by position with None."
+                    "Give one that it has, or None for an array that all rows share. For a keyword "
+                    "argument, use kwarg_axes."
                 )
             axes[i] = axis % aval.ndim
             sizes[label] = aval.shape[axis]
     if len(set(sizes.values())) != 1:
-        raise ValueError(f"batch_axes must pick out axes of one size, but it finds {sizes}.")
+        raise ValueError(
+            f"batch_axes must pick out axes of one size, but it finds {sizes}. Give None for an "
+            "array that all rows share: in batch_axes, or in kwarg_axes for a keyword argument."
+        )
     return axes
+
+
+def _check_keywords(function: Function) -> None:
+    """A misspelt name in `kwarg_axes` would leave the real one split along axis 0."""
+    if not function.options.kwarg_axes:
+        return
+    fn = function.fn.method if function.module else function.fn  # type: ignore[attr-defined]
+    try:
+        parameters = inspect.signature(getattr(fn, "forward", fn)).parameters
+    except (TypeError, ValueError):  # A builtin.
+        return
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return
+    if unknown := [name for name in function.options.kwarg_axes if name not in parameters]:
+        raise ValueError(
+            f"kwarg_axes names {unknown}, but the arguments of {function.name} are "
+            f"{list(parameters)}."
+        )
 
 
 def describe_inputs(

@@ -2,12 +2,15 @@
 
 import hashlib
 
+import torch
+
 from .._base import trees
-from .._base.dtypes import held_as, shared_dtype
+from .._base.dtypes import held_as, is_inexact, shared_dtype
 from .._observe.closure import ClosureScan
 from .._program.operand import ROWS, ArrayType
 from .._program.signature import Inputs, Signature
 from .run import Findings
+from .synchronised import synchronising_layer
 
 
 def make_signature(
@@ -16,7 +19,8 @@ def make_signature(
     function, module = inputs.function, inputs.function.module
     covers_every_path = found.observations is not None and found.observations.covers_every_path
     rows = inputs.local_rows([operand.type for operand in inputs.operands]).get(ROWS)
-    results, forwarded, state, updated = [], [], [], []
+    results: list[ArrayType] = []
+    forwarded, state, updated, scalars = [], [], [], []
     for j, path in enumerate(trees.paths(found.structure)):
         shape, dtype = found.results[j]
         label, key = f"{function.name}: {function.result_label(path)}", function.state_key(path)
@@ -28,15 +32,22 @@ def make_signature(
             state.append(key)
             if j not in found.echoes:
                 updated.append(key)
+        elif rows is not None and shape == () and function.options.shard_scalars:
+            _check_scalar(label, shared_dtype(dtype, label), function.options.shard_scalars)
+            scalars.append(len(results))
+            shape = (rows,)
         elif rows is not None and shape[:1] != (rows,):
+            other = "" if shape else ", or pass shard_scalars='mean' or 'sum'"
             raise ValueError(
                 f"{label} has shape {shape}, but batch_axes promises that every result has the "
-                f"{rows} rows on axis 0. Return one value per row, and reduce in JAX."
+                f"{rows} rows on axis 0. Return one value per row, and reduce in JAX{other}."
             )
         rows_axis = 0 if rows is not None and key is None else None
         dtype = held_as(shared_dtype(dtype, label), inputs.x64)
         results.append(ArrayType.of(shape, dtype, rows_axis))
-    if module and updated and module.shard_state is None and (rows is not None or is_split):
+    synchronised_by = synchronising_layer(inputs, found, closure, updates_state=bool(updated))
+    may_be_split = (rows is not None or is_split) and synchronised_by is None
+    if module and updated and module.shard_state is None and may_be_split:
         raise ValueError(
             f"{function.name} updates state[{updated[0]!r}], and each shard would update it from "
             "its own rows. Pass shard_state='mean' to wrap_module to average the updates."
@@ -45,6 +56,8 @@ def make_signature(
     types = [(operand.type, operand.torch_dtype) for operand in inputs.operands]
     behaviour = function.options.behaviour()
     text = repr((function.name, closure.digest(), behaviour, types, results, forwarded, inputs.x64))
+    if scalars or synchronised_by:
+        text += repr((scalars, synchronised_by))
     return Signature(
         inputs,
         found.structure,
@@ -54,4 +67,14 @@ def make_signature(
         declared=found.observations is None,
         has_unconfirmed_empty_result=not covers_every_path and any(0 in r.shape for r in results),
         digest=hashlib.sha256(text.encode()).hexdigest(),
+        scalars=tuple(scalars),
+        synchronised_by=synchronised_by,
     )
+
+
+def _check_scalar(label: str, dtype: torch.dtype, how: str) -> None:
+    if dtype == torch.bool or (how == "mean" and not is_inexact(dtype)):
+        raise TypeError(
+            f"{label} is a {dtype}, which cannot hold the {how} over the shards that shard_scalars "
+            "asks for. Cast it, or return one value per row."
+        )
