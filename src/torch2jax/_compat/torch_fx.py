@@ -71,13 +71,6 @@ def handles_own_operators(kind: type) -> bool:
     return not (inherited or disabled or issubclass(kind, FakeTensor))
 
 
-def unwrapped(tensor: Tensor) -> Tensor:
-    """What the dispatcher's modes see of a tensor inside `torch.vmap`."""
-    while _C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
-    return tensor
-
-
 def in_backward_pass() -> bool:
     return _C._current_graph_task_id() != -1
 

@@ -61,6 +61,8 @@ class Node:
     kwargs: dict[str, Any]
     outputs: list[Value | None]
     ordinal: int | None = None  # How many random draws precede this one, if it is a draw.
+    # For an operator from outside torch, how many such precede it. Its kernel may draw unseen.
+    foreign_ordinal: int | None = None
     parts: "Graph | None" = None  # A decomposition with the node's `operands` as its inputs.
 
     @property

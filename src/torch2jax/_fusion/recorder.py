@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._base.dtypes import dtype_t2j
+from .._compat import torch_api
 from .._compat import torch_fx as compat
 from .aliases import Alias, Aliases, Root, View
 from .graph import Node, Value, find, flatten, needed_for, replace
@@ -47,7 +48,7 @@ class Recorder(compat.TorchDispatchMode):
         self._tensors: dict[int, tuple[Tensor, Alias]] = {}
         self._stand_ins: dict[int, Tensor] = {}
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
-        self._ordinals = itertools.count()
+        self._ordinals, self._foreign_ordinals = itertools.count(), itertools.count()
         self._depth = sum(1 for _ in traceback.walk_stack(inspect.currentframe())) - 1
 
     def new_tensor(self, value: Value) -> Tensor:
@@ -72,7 +73,7 @@ class Recorder(compat.TorchDispatchMode):
         return not sources <= self.literals.keys() or any(n.ordinal is not None for n in nodes)
 
     def forbid_writes(self, tensors: Sequence[Tensor], why: str) -> None:
-        for tensor in map(compat.unwrapped, tensors):
+        for tensor in map(torch_api.unwrapped, tensors):
             if id(tensor) in self._tensors:
                 self._alias(tensor).root.read_only = why
 
@@ -163,6 +164,8 @@ class Recorder(compat.TorchDispatchMode):
             if compat.in_backward_pass():
                 raise Untraceable("draws random numbers in a backward pass, as a checkpoint does")
             node.ordinal = next(self._ordinals)
+        if op.namespace not in ("aten", "prims"):
+            node.foreign_ordinal = next(self._foreign_ordinals)
         self.nodes.append(node)
         return node
 
