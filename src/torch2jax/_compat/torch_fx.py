@@ -151,23 +151,11 @@ def _has_kernel(op: Any, key: str) -> bool:
     return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
-def _kernel(op: Any, key: str) -> Callable[..., Any]:
-    return functools.partial(op._op_dk, _C._dispatch_key_parse(key))
-
-
 @functools.cache
 def implicit_kernel(op: Any) -> Callable[..., Any] | None:
     """The definition of an operator that autograd takes apart, unless inference mode is on."""
     if _has_kernel(op, "CompositeImplicitAutograd") and not _has_kernel(op, "CPU"):
-        return _kernel(op, "CompositeImplicitAutograd")
-    return None
-
-
-def explicit_kernel(op: Any) -> Callable[..., Any] | None:
-    """The kernel that all devices share. Many of these only call other operators."""
-    for key in ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
-        if _has_kernel(op, key):
-            return _kernel(op, key)
+        return functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
     return None
 
 

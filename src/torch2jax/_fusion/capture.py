@@ -15,13 +15,6 @@ from .guard import Guard
 from .recorder import Recorder
 from .untraceable import Untraceable
 
-# Operators with no decomposition in Python, whose C++ kernel only calls other operators.
-_SPELLED_OUT_IN_CPP = {
-    *("linalg_pinv.atol_rtol_tensor", "select_copy.int", "slice_copy.Tensor"),
-    *("split_copy.Tensor", "detach_copy", "_reshape_copy", "view_as_real_copy"),
-    *("view_as_complex_copy", "lift_fresh_copy", "_stack"),
-}
-
 
 @dataclasses.dataclass(eq=False)
 class Captured(Graph):
@@ -85,8 +78,7 @@ def _decompose(graph: Graph, known: dict[str, Graph | None], open_ops: tuple = (
 
 
 def _trace_decomposition(node: Node) -> Graph | None:
-    in_cpp = node.name in _SPELLED_OUT_IN_CPP
-    definition = compat.explicit_kernel(node.op) if in_cpp else compat.decomposition(node.op)
+    definition = compat.decomposition(node.op)
     if definition is None:
         return None
 

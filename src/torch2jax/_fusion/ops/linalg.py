@@ -254,10 +254,24 @@ def _svd(op: Op, a: Array, full: bool, vectors: bool, *_: Any) -> Any:
     return jnp.zeros(op.shapes[0]), values, jnp.zeros(op.shapes[2])
 
 
+def _mirrored(lower: Array) -> Array:
+    return jnp.tril(lower) + _adjoint(jnp.tril(lower, -1))
+
+
+@linalg("linalg_pinv.atol_rtol_tensor")
+def _pseudo_inverse(op: Op, a: Array, absolute: Any, relative: Any, hermitian: bool) -> Array:
+    u, values, vh = _svd(op, _mirrored(a) if hermitian else a, False, True)
+    absolute = cast(0 if absolute is None else absolute, values.dtype)
+    if relative is None:
+        relative = jnp.where(absolute > 0, 0, jnp.finfo(values.dtype).eps * max(a.shape[-2:]))
+    cutoff = jnp.maximum(absolute, cast(relative, values.dtype) * values[..., 0])
+    inverses = jnp.where(values > cutoff[..., None], 1 / values, 0)
+    return product(_adjoint(vh) * inverses[..., None, :], _adjoint(u))
+
+
 @linalg("_linalg_eigh")
 def _eigh(op: Op, a: Array, triangle: str, wants_vectors: bool) -> tuple[Array, Array]:
-    lower = a if triangle.upper() == "L" else _adjoint(a)
-    hermitian = jnp.tril(lower) + _adjoint(jnp.tril(lower, -1))
+    hermitian = _mirrored(a if triangle.upper() == "L" else _adjoint(a))
     vectors, values = lax.linalg.eigh(hermitian, symmetrize_input=False)
     op.require(values == values)
     return values, vectors if wants_vectors else jnp.zeros(op.shapes[1])

@@ -101,6 +101,37 @@ def _max_unpool(op: Op, x: Array, indices: Array, *_: Any) -> Array:
     return scatter_set(zeros, zeros.ndim - 1, indices, _flat(x, rank)).reshape(op.shape)
 
 
+@rule("fractional_max_pool2d fractional_max_pool3d", widen=True)
+def _fractional_max_pool(
+    op: Op, x: Array, kernel: Any, size: Any, samples: Array
+) -> tuple[Array, Array]:
+    """`samples` has a random offset for each image, channel and axis."""
+    rank = spatial_rank(op)
+    numbers = _spatial_numbers(x, rank)
+    samples = samples[: len(x)] if x.ndim == rank + 2 else samples[0]
+    for k in reversed(range(rank)):
+        axis, width = x.ndim - rank + k, per_axis(kernel, rank)[k]
+        count, last = op.shape[axis], x.shape[axis] - width
+        offset = samples[..., 1 - k if rank == 2 else k, None]  # In 2-d, the width comes first.
+        step = cast(last / max(count - 1, 1), samples.dtype)
+        starts = cast((jnp.arange(count) + offset) * step, np.int32) - cast(offset * step, np.int32)
+        indices = starts.at[..., -1].set(last)[..., None] + jnp.arange(width)
+        indices = indices.reshape(*x.shape[:-rank], *[-1 if j == k else 1 for j in range(rank)])
+        shape = (*x.shape[:axis], count, width, *x.shape[axis + 1 :])
+        x, numbers = _best(
+            [gather(a, axis, indices).reshape(shape) for a in (x, numbers)], axis + 1
+        )
+    return x, numbers
+
+
+def _best(windows: Sequence[Array], axis: int) -> tuple[Array, Array]:
+    """The largest of the values along `axis`, and its number."""
+    best = jnp.argmax(windows[0], axis, keepdims=True)
+    return gather(windows[0], axis, best).squeeze(axis), gather(windows[1], axis, best).squeeze(
+        axis
+    )
+
+
 def _averaged(
     x: Array,
     result: Sequence[int],
@@ -186,6 +217,5 @@ def _adaptive_max_pool(op: Op, x: Array, size: Any) -> tuple[Array, Array]:
     for axis in reversed(range(x.ndim - rank, x.ndim)):  # In this order the first of equals wins.
         indices, _ = _adaptive_windows(x.shape[axis], op.shape[axis])
         windows = [jnp.take(a, indices, axis, mode="clip") for a in (x, numbers)]
-        best = jnp.argmax(windows[0], axis + 1, keepdims=True)
-        x, numbers = (gather(a, axis + 1, best).squeeze(axis + 1) for a in windows)
+        x, numbers = _best(windows, axis + 1)
     return x, numbers

@@ -63,17 +63,19 @@ def _bounds(size: int, start: int | None, end: int | None, step: int) -> tuple[i
     return start, max(start, end)
 
 
-@moves("slice.Tensor")
+@moves("slice.Tensor slice_copy.Tensor")
 def _slice(op: Op, x: Array, dim: int, start: Any, end: Any, step: int) -> Array:
     return lax.slice_in_dim(x, *_bounds(x.shape[dim], start, end, step), step, dim % x.ndim)
 
 
-@moves("select.int")
+@moves("select.int select_copy.int")
 def _select(op: Op, x: Array, dim: int, index: int) -> Array:
     return lax.index_in_dim(x, index, dim % x.ndim, keepdims=False)
 
 
-@moves("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
+@moves(
+    "split.Tensor split_copy.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes"
+)
 def _split(op: Op, x: Array, sizes: Any, dim: int) -> Sequence[Array]:
     return lax.split(x, [shape[dim] for shape in op.shapes], dim % x.ndim)
 
