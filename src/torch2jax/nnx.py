@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import torch
 
-from ._modules.weights import split_weights, write_back
+from ._modules.weights import buffer_keys, write_back
 from ._modules.wrap import wrap_module
 from .errors import MissingKey
 
@@ -50,7 +50,7 @@ class TorchModule(nnx.Module):
         if not isinstance(rngs, nnx.Rngs | nnx.RngStream | None):
             raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), not {rngs!r:.80}.")
         self._apply, params, state = wrap_module(module, *example_args, **options)
-        frozen = state.keys() - split_weights(module).buffers
+        frozen = state.keys() - buffer_keys(module, options.get("scan"))
         # Not nnx.Dict: its items are attributes, so a weight named "keys" would hide a method.
         self.params = nnx.data({k: nnx.Param(v) for k, v in params.items()})
         self.buffers = nnx.data({k: nnx.BatchStat(v) for k, v in state.items() if k not in frozen})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .._base.subclasses import Recipe, plain_parts, recipe_for
 from .._compat import jax_api
 from .checks import Arrays, in_order, require_dict
 from .loading import check_readable, fetch
+from .stacks import Layers, Stack, scanned_path
 from .ties import find_ties, warn_of_lost_tie
 
 Weights = dict[str, Tensor]
@@ -27,6 +29,16 @@ class ModuleWeights:
     state: Weights  # The other parameters, and then the buffers.
     buffers: frozenset[str]
     recipes: dict[str, Recipe]  # For the tensor subclasses in `whole`.
+
+    def renamed(self, new_key: Callable[[str], str | None]) -> "ModuleWeights":
+        """The same weights under other keys. Those whose new key is None are left out."""
+
+        def entries(table: dict[str, Any]) -> dict[str, Any]:
+            return {new: value for key, value in table.items() if (new := new_key(key))}
+
+        whole, params, state = map(entries, (self.whole, self.params, self.state))
+        buffers = frozenset(filter(None, map(new_key, self.buffers)))
+        return ModuleWeights(whole, params, state, buffers, entries(self.recipes))
 
 
 def split_weights(module: Module) -> ModuleWeights:
@@ -58,6 +70,12 @@ def split_weights(module: Module) -> ModuleWeights:
     return ModuleWeights(whole, params, state, frozenset(buffers), recipes)
 
 
+def buffer_keys(module: Module, scan: str | None) -> set[str]:
+    """The keys of `state` that are buffers. The others are frozen parameters."""
+    keys = split_weights(module).buffers
+    return set(keys if scan is None else map(Layers(module, scan).stacked_key, keys))
+
+
 def warn_if_narrowed(weights: Weights) -> None:
     x64 = jax_api.x64_enabled()
     wide = [
@@ -80,9 +98,14 @@ def write_back(module: Module, params: Arrays, state: Arrays | None = None) -> N
     """
     own = split_weights(module)
     require_dict("params", params)
+    require_dict("state", {} if state is None else state)
     targets: dict[str, Any] = own.params | own.state
+    trained = set(own.params)
+    if (path := scanned_path([*params, *(state or ())])) is not None:
+        layers = Layers(module, path)
+        targets, trained = layers.stacked(targets), set(map(layers.stacked_key, trained))
     if state is None:
-        targets = {key: t for key, t in targets.items() if key in own.params or key in params}
+        targets = {key: t for key, t in targets.items() if key in trained or key in params}
     params, state = in_order(params, {} if state is None else state, targets)
     for group, given in (("params", params), ("state", state)):
         for key, value in given.items():
@@ -95,12 +118,16 @@ def write_back(module: Module, params: Arrays, state: Arrays | None = None) -> N
     values = params | state
     for key, value in values.items():
         _overwrite(targets[key], fetch(value))
-    for tie in find_ties(targets):
+    for tie in find_ties({key: t for key, t in targets.items() if isinstance(t, Tensor)}):
         if not all(_holds(targets[key], fetch(values[key])) for key in tie):
             warn_of_lost_tie(tie, "write_back could keep the value of only one", stacklevel=2)
 
 
-def _overwrite(tensor: Tensor, value: Tensor) -> None:
+def _overwrite(tensor: Tensor | Stack, value: Tensor) -> None:
+    if isinstance(tensor, Stack):
+        for layer, layer_value in zip(tensor.tensors, value, strict=True):
+            _overwrite(layer, layer_value)
+        return
     is_writable = not tensor.is_inference()
     if tensor.layout == torch.strided:  # An expanded tensor has one element for many.
         steps = zip(tensor.shape, tensor.stride(), strict=True)

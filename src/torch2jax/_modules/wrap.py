@@ -9,7 +9,9 @@ from .._base.options import Options, check_choice
 from .apply import Apply
 from .checks import Arrays
 from .loading import Shardings, as_arrays
+from .scan import ScannedApply
 from .skeleton import Skeleton
+from .stacks import Layers
 from .ties import find_ties, warn_of_lost_tie
 from .weights import split_weights, warn_if_narrowed
 
@@ -20,9 +22,10 @@ def wrap_module(
     method: str = "forward",
     shard_state: str | None = None,
     shardings: Shardings | None = None,
+    scan: str | None = None,
     example_kw: dict[str, Any] | None = None,
     **options: Any,
-) -> tuple[Apply, Arrays, Arrays]:
+) -> tuple[Apply | ScannedApply, Arrays, Arrays]:
     """Makes a pure JAX function of a module, and copies its weights into JAX arrays.
 
     Returns `(apply, params, state)`, for `out, state = apply(params, state, x, train=, rng=)`.
@@ -39,6 +42,9 @@ def wrap_module(
             `out_specs` call. Without it, such a call may not update buffers.
         shardings: A function from a weight's key and its `jax.ShapeDtypeStruct` to a `Sharding`, or
             to None for the default device. Each device is sent only its own shard.
+        scan: The name of an `nn.ModuleList` of like layers, such as "model.layers". Their weights
+            are stacked, under keys such as "model.layers.*.mlp.up_proj.weight", and their loop runs
+            as a `jax.lax.scan` of checkpointed calls, which needs one layer's memory at a time.
         example_kw: As in `torch2jax`.
         **options: Those of `torch2jax`, for the method's own arguments and result.
     """
@@ -59,23 +65,25 @@ def wrap_module(
     params, state = weights.params, weights.state
     frozen_ties = []
     for tie in find_ties(params | state):
-        if params.keys() & tie:
+        if params.keys() & tie or scan is not None:
             warn_of_lost_tie(tie, "training moves them apart", stacklevel=2)
         else:
             frozen_ties.append(tie)
     warn_if_narrowed(params | state)
 
-    template = Skeleton(module, {id(t): key for key, t in weights.whole.items()})
     name = type(module).__name__ + ("" if method == "forward" else f".{method}")
-    apply = Apply(
-        template,
-        weights,
-        method,
-        name,
-        Options.parse(options),
-        shard_state,
-        example_args,
-        example_kw,
-        frozen_ties,
-    )
+    parsed = Options.parse(options)
+    settings: dict[str, Any] = {
+        "shard_state": shard_state,
+        "example_args": example_args,
+        "example_kw": example_kw,
+    }
+    apply: Apply | ScannedApply
+    if scan is None:
+        template = Skeleton(module, {id(t): key for key, t in weights.whole.items()})
+        apply = Apply(template, weights, method, name, parsed, ties=frozen_ties, **settings)
+    else:
+        layers = Layers(module, scan)
+        apply = ScannedApply(module, layers, weights, method, name, parsed, **settings)
+        params, state = layers.stacked(params), layers.stacked(state)
     return apply, as_arrays("params", params, shardings), as_arrays("state", state, shardings)

@@ -1,0 +1,112 @@
+"""Makes sure that one layer can run in place of the others, as it does under `scan=`.
+
+Layers often differ in a setting that a call does not read, such as their own index. So a setting
+that differs is no error yet. It is replaced by an object that raises one if it is used.
+"""
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from .._observe.closure import cell_contents
+from ..errors import ContractError
+from .skeleton import Placeholder
+from .stacks import Layers
+
+TORCH_ATTRIBUTES = frozenset(vars(Module()))
+_MAX_DEPTH = 8
+
+
+class UnknownUnderScan:
+    """Takes the place of a value that is not known. It can be passed on, but not used."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ContractError(self.message)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(vars(self).get("message", name))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+        values = [*args, *(kwargs or {}).values()]
+        values += [item for value in values if isinstance(value, list | tuple) for item in value]
+        next(value for value in values if isinstance(value, cls)).refuse()
+
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+for _operation in (
+    *("bool", "int", "float", "index", "hash", "str", "format", "neg"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "call", "iter", "len", "getitem"),
+    *_ARITHMETIC,
+    *(f"r{name}" for name in _ARITHMETIC),
+):
+    setattr(UnknownUnderScan, f"__{_operation}__", UnknownUnderScan.refuse)
+
+
+def hide_differences(layers: Layers, copies: Sequence[Module]) -> None:
+    """`copies` are weightless copies of the layers, and are changed."""
+    named = [dict(copy.named_modules()) for copy in copies]
+    kinds = [[(name, type(m).__qualname__) for name, m in modules.items()] for modules in named]
+    if any(kind != kinds[0] for kind in kinds):
+        raise layers.unlike("they are not all made of the same kinds of module")
+    for name in named[0]:
+        namespaces = [vars(modules[name]) for modules in named]
+        for key in dict.fromkeys(key for namespace in namespaces for key in namespace):
+            values = [namespace.get(key) for namespace in namespaces]
+            if key in TORCH_ATTRIBUTES:  # Each hook has a key of its own.
+                values = [list(v.values()) if isinstance(v, dict) else v for v in values]
+            if all(_alike(values[0], value, _MAX_DEPTH) for value in values[1:]):
+                continue
+            label = layers.prefix() + f"{name}.{key}".removeprefix(".")
+            # Nothing can notice a test such as `is None` or `is True`.
+            is_flag = isinstance(values[0], bool) or len(set(map(type, values))) > 1
+            if is_flag or key in TORCH_ATTRIBUTES:
+                raise layers.unlike(f"{label} differs between them")
+            hidden = UnknownUnderScan(
+                f"The call uses {label}, which differs between the layers, but scan runs one layer "
+                "in place of them all. If it is an index into a cache, turn the cache off "
+                "(use_cache=False). Otherwise make it a buffer, or leave out scan=."
+            )
+            for namespace in namespaces:
+                namespace[key] = hidden
+
+
+def _alike(a: Any, b: Any, depth: int) -> bool:
+    if a is b:
+        return True
+    if isinstance(a, Module) and isinstance(b, Module):
+        return True  # Submodules are compared in their own turn.
+    if type(a) is not type(b) or depth == 0:
+        return False
+    if isinstance(a, Placeholder):
+        return True
+    if isinstance(a, Tensor):
+        same_kind = (a.dtype, a.device) == (b.dtype, b.device) and not a.is_meta
+        return same_kind and torch.equal(a, b)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(_alike(x, y, depth - 1) for x, y in zip(a, b, strict=True))
+    if (parts := _parts(a)) is not None:
+        return _alike(parts, _parts(b), depth - 1)
+    return (a == b) is True
+
+
+def _parts(value: Any) -> list[Any] | None:
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.FunctionType):
+        return [value.__code__, value.__defaults__, *map(cell_contents, value.__closure__ or ())]
+    if hasattr(value, "__dict__") and not isinstance(value, type):
+        return list(vars(value).items())
+    return None

@@ -1,0 +1,181 @@
+"""`wrap_module(module, scan=...)`: the module's loop over layers as a `jax.lax.scan`.
+
+One call of a whole model needs every weight at once, and makes every gradient at once. Here each
+layer is a call of its own, under `jax.checkpoint`. So a device holds the gathered weights, the
+activations and the whole gradient of only one layer at a time.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+from torch.nn import Module
+
+from .._api.wrapped import is_key
+from .._base.options import Options
+from ..errors import ContractError
+from . import stages
+from .apply import Apply, shard_count
+from .checks import Arrays, in_order
+from .likeness import hide_differences
+from .skeleton import Placeholder, Skeleton
+from .stacks import Layers
+from .weights import ModuleWeights
+
+_STAGE = "torch2jax_stage"  # The method that a stage's copy of the module gains.
+_REAL_LAYER = "torch2jax_layer"  # The submodule that the first stub gains.
+
+
+class ScannedApply:
+    """`apply(params, state, *args, train=None, rng=None, **kwargs) -> (out, state)`."""
+
+    def __init__(
+        self,
+        module: Module,
+        layers: Layers,
+        weights: ModuleWeights,
+        method: str,
+        name: str,
+        options: Options,
+        **settings: Any,
+    ) -> None:
+        """`settings` are the other arguments of `Apply`."""
+        if options.out_specs is not None or options.has_side_effect:
+            raise ValueError("scan cannot be combined with out_specs or has_side_effect.")
+        self.__name__, self._count = name, len(layers.names)
+        self._starred = layers.prefix()
+        self._real = f"{layers.prefix(layers.names[0])}{_REAL_LAYER}."
+        stacked = layers.stacked(weights.params) | layers.stacked(weights.state)
+        self._expected = {key: Placeholder(like) for key, like in stacked.items()}
+        self._gathers = options.batch_axes is not None
+        inside = set(map(id, module.get_submodule(layers.path).buffers()))
+        # Buffers that the layers share with the rest of the module.
+        self._shared = [k for k, t in weights.state.items() if id(t) in inside and k in stacked]
+        recipes: dict[str, Any] = {}
+        for key, recipe in weights.recipes.items():
+            if recipes.setdefault(layers.stacked_key(key), recipe) != recipe:
+                raise layers.unlike(f"{key!r} is a tensor subclass with settings of its own")
+
+        def stage(function: Callable[..., Any], stage_options: Options) -> Apply:
+            template, own = self._template(module, layers, weights, method, function)
+            label = f"{name}.{function.__name__}"
+            return Apply(template, own, _STAGE, label, stage_options, **settings)
+
+        # The hidden state has its rows on axis 0, like every result under `batch_axes`.
+        if self._gathers:
+            kwarg_axes = (options.kwarg_axes or {}) | {"scanned": 0}
+            options = dataclasses.replace(options, kwarg_axes=kwarg_axes)
+        inner = dataclasses.replace(options, output_shapes=None)
+        self._before, self._one_layer = stage(stages.before, inner), stage(stages.one_layer, inner)
+        self._feeding = stage(stages.feeding_weights, inner)
+        self._after = stage(stages.after, _ignoring_scanned(options))
+
+    def _template(
+        self, module: Module, layers: Layers, weights: ModuleWeights, method: str, stage: Any
+    ) -> tuple[Skeleton, ModuleWeights]:
+        """A copy of `module` with stubs for layers, and the weights that it still takes."""
+        first = layers.prefix(layers.names[0])
+
+        def stage_key(key: str) -> str | None:
+            if stage is stages.one_layer and key.startswith(first):
+                return self._real + key.removeprefix(first)
+            return key if layers.stacked_key(key) == key else None
+
+        own = weights.renamed(stage_key)
+        template = Skeleton(module, {id(t): stage_key(k) or k for k, t in weights.whole.items()})
+        root = template.root
+        container = root.get_submodule(layers.path)
+        copies = list(container.children())
+        stubs = [stages.stub_for(copy, i, inside=copies[-1]) for i, copy in enumerate(copies)]
+        hide_differences(layers, copies)
+        for name, stub in zip(layers.names, stubs, strict=True):
+            container.add_module(name, stub)
+        if stage is stages.one_layer:
+            stubs[0].add_module(_REAL_LAYER, copies[0])
+        extra = {
+            stages.before: (),
+            stages.feeding_weights: (root,),
+            stages.one_layer: (copies[0],),
+            stages.after: (len(copies),),
+        }
+        whole = root if method == "forward" else getattr(root, method)
+        vars(root)[_STAGE] = functools.partial(stage, whole, *extra[stage])
+        template.placeholders = {key: template.placeholders[key] for key in own.whole}
+        return template.clone(), own
+
+    def __call__(
+        self, params: Arrays, state: Arrays, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Arrays]:
+        params, state = in_order(params, state, self._expected, shard_count())
+        (outer_params, layer_params), (outer_state, layer_state) = map(self._split, (params, state))
+        whole_params, whole_state = jax.tree.map(self._gathered, (outer_params, outer_state))
+        hidden = self._before(whole_params, whole_state, *args, **kwargs)[0]
+
+        # Each layer's call takes the outer weights too. A gradient for those that it cannot affect
+        # would be a large array of zeros for each layer.
+        feeding: list[str] = []
+        jax.eval_shape(
+            lambda: feeding.extend(self._feeding(whole_params, whole_state, *args, **kwargs)[0])
+        )
+        shared = {
+            k: v if k in feeding else jax.lax.stop_gradient(v) for k, v in whole_params.items()
+        }
+        rng: Any = kwargs.get("rng")
+        keys = {"rng": jax.random.split(rng, self._count)} if is_key(rng) else {}
+        padding = None  # What follows the hidden state, if a layer returns a tuple.
+
+        def body(hidden: jax.Array, sliced: Any) -> tuple[jax.Array, Arrays]:
+            nonlocal padding
+            own_params, own_state, key = sliced
+            result, updated = self._one_layer(
+                shared | own_params, whole_state | own_state, *args, scanned=hidden, **kwargs | key
+            )
+            for name in self._shared:
+                if name in whole_state and updated[name] is not whole_state[name]:
+                    raise ContractError(
+                        f"Each layer may update state[{name!r}], which they share, and scan would "
+                        "lose those updates. Give each layer its own, or leave out scan=."
+                    )
+            if type(result) is tuple:
+                result, padding = result[0], result[1:]
+            # A scan would copy the frozen weights if it returned them.
+            return result, {k: updated[k] for k in own_state if updated[k] is not own_state[k]}
+
+        step = jax.checkpoint(body, prevent_cse=False)
+        hidden, changed = jax.lax.scan(step, hidden, (layer_params, layer_state, keys), self._count)
+        scanned = hidden if padding is None else (hidden, *padding)
+        out, updated = self._after(whole_params, whole_state, *args, scanned=scanned, **kwargs)
+        changed = {self._starred + k.removeprefix(self._real): v for k, v in changed.items()}
+        return out, state | changed | {k: v for k, v in updated.items() if v is not whole_state[k]}
+
+    def _split(self, weights: Arrays) -> tuple[Arrays, Arrays]:
+        """The weights outside the layers; and the stacked ones, under the real layer's keys."""
+        outer, stacked = {}, {}
+        for key, value in weights.items():
+            if key.startswith(self._starred):
+                stacked[self._real + key.removeprefix(self._starred)] = value
+            else:
+                outer[key] = value
+        return outer, stacked
+
+    def _gathered(self, weight: jax.Array) -> jax.Array:
+        """With `batch_axes`, each call gathers its weights. This does it once for all of them."""
+        sharding = jax.typeof(weight).sharding
+        if not self._gathers or not any(sharding.spec):
+            return weight
+        return jax.sharding.reshard(weight, NamedSharding(sharding.mesh, PartitionSpec()))
+
+
+def _ignoring_scanned(options: Options) -> Options:
+    """An `output_shapes` function takes the user's own arguments only."""
+    if not callable(options.output_shapes):
+        return options
+    shapes = functools.partial(_without_scanned, options.output_shapes)
+    return dataclasses.replace(options, output_shapes=shapes)
+
+
+def _without_scanned(function: Any, /, *args: Any, scanned: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
