@@ -47,16 +47,6 @@ def devices(platform):
 
 
 @pytest.fixture
-def machine():
-    """Stand-in GPUs. A race between their streams fails the test."""
-    from stand_in import simulated
-
-    with simulated() as machine:
-        yield machine
-    assert machine.races == []
-
-
-@pytest.fixture
 def mock_cuda():
     """The `mock_cuda` module, with its counts and switches. Off the mock, the test is skipped."""
     if "MOCK_CUDA_BUILD" not in os.environ:

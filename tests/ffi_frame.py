@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_DTYPES = {"bool": 1, "int32": 4, "int64": 5, "uint8": 6, "float16": 10, "float32": 11}
-_DTYPES |= {"float64": 12, "complex64": 15, "bfloat16": 16, "float8_e4m3fn": 20}
+_DTYPES = {"int64": 5, "float32": 11}
 _BUFFER, _SCALAR, _STRING, _EXECUTE, _METADATA = 1, 3, 4, 3, 1
 
 _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
@@ -54,23 +53,8 @@ _Frame = _sized(
 # Each of the runtime's functions that the handlers use: its place in the table, and its argument.
 _CREATE_ERROR = 0, _sized(message=c_char_p, code=c_int)
 _GET_STREAM = 4, _sized(context=c_void_p, stream=c_void_p)
+_GET_RUN_ID = 16, _sized(context=c_void_p, run_id=c_int64)
 _GET_ORDINAL = 17, _sized(context=c_void_p, ordinal=c_int32)
-
-DLTensor = _struct(
-    data=c_void_p,
-    device_type=c_int32,
-    device_index=c_int32,
-    rank=c_int32,
-    dtype=ctypes.c_uint32,
-    shape=POINTER(c_int64),
-    strides=POINTER(c_int64),
-    byte_offset=ctypes.c_uint64,
-)
-
-
-def dl_tensor(capsule):
-    """The description inside a DLPack capsule, to read or to change."""
-    return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 class HandlerError(RuntimeError):
@@ -97,6 +81,7 @@ def _run(handler, frame, stream=0, ordinal=0):
 
     api, callbacks = _new(_Api, version=_new(_Version, major=0, minor=1)), []
     entries = {_CREATE_ERROR: create_error, _GET_STREAM: get_stream, _GET_ORDINAL: get_ordinal}
+    entries[_GET_RUN_ID] = lambda args: None
     for (place, argument), function in entries.items():
         callbacks.append(ctypes.CFUNCTYPE(c_void_p, POINTER(argument))(function))
         api.functions[place] = ctypes.cast(callbacks[-1], c_void_p)
@@ -117,15 +102,15 @@ def _describe(array):
     return _new(
         _Buffer,
         dtype=_DTYPES[array.dtype.name],
-        data=array.ctypes.data if array.size else None,  # On a GPU, an empty buffer can be null.
+        data=array.ctypes.data,
         rank=array.ndim,
         dims=(c_int64 * array.ndim)(*array.shape),
     )
 
 
-def call(handler, name, inputs: list[np.ndarray], outputs: list[np.ndarray], *, stream, ordinal):
+def call(handler, name, inputs: list[np.ndarray], *, stream, ordinal):
     """Runs the target `name` on the arrays' memory."""
-    described = [[_describe(array) for array in arrays] for arrays in (inputs, outputs)]
+    described = [[_describe(array) for array in arrays] for arrays in (inputs, [])]
     args, rets = (
         _new(
             _Buffers, size=len(b), types=(c_int * len(b))(*[_BUFFER] * len(b)), items=_addresses(b)

@@ -342,7 +342,7 @@ def test_params_require_a_gradient_under_every_transformation(shapes):
     f = lambda params, x: apply(params, state, x)[0]
     expected = torch.stack([net(x) for x in tensor(xs)])
     close(jax.vmap(f, (None, 0))(params, xs), expected)
-    for _ in range(2):  # The second call takes the shortcut.
+    for _ in range(2):  # The second call takes the fast path.
         close(f(params, xs[0]), expected[0])
     close(jax.value_and_grad(f, 1)(params, xs[0])[0], expected[0])
     each = jax.vmap(jax.grad(f), (None, 0))(params, xs)["weight"]

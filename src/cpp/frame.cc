@@ -1,6 +1,8 @@
 #include "frame.h"
 
+#include <algorithm>
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 
 namespace torch2jax {
@@ -16,7 +18,7 @@ struct {
   PyObject* tensor_type = nullptr;
   PyObject* from_capsule = nullptr;
   const dl::ExchangeApi* api = nullptr;
-  PyObject *version = nullptr, *is_neg = nullptr, *is_conj = nullptr;
+  PyObject *version = nullptr, *is_neg = nullptr, *is_conj = nullptr, *copy = nullptr;
 } converter;
 
 struct ElementType {
@@ -64,44 +66,46 @@ bool Ask(PyObject* tensor, PyObject* method) {
   return Checked(PyObject_CallMethodObjArgs(tensor, method, nullptr)).is(Py_True);
 }
 
-// Whether `tensor` holds exactly the bytes that `buffer` should.
-bool SameLayout(const dl::Tensor& tensor, const ffi::AnyBuffer& buffer) {
-  ElementType type = Describe(buffer.element_type());
-  auto dims = buffer.dimensions();
-  if (type.float8 || tensor.device.type != dl::kCpu || tensor.data == nullptr ||
-      tensor.dtype.code != type.dl.code || tensor.dtype.bits != type.dl.bits ||
-      tensor.dtype.lanes != 1 || static_cast<size_t>(tensor.rank) != dims.size()) {
-    return false;
-  }
-  int64_t stride = 1;
-  for (size_t i = dims.size(); i-- > 0;) {
-    if (tensor.shape[i] != dims[i] || (dims[i] > 1 && tensor.strides[i] != stride)) return false;
-    stride *= dims[i];
-  }
-  return true;
-}
-
-// The address of the tensor's data if that is laid out as `buffer` is, or else null.
-void* DenseData(PyObject* object, const ffi::AnyBuffer& buffer) {
+// What torch says of an ordinary tensor, if it has the device, dtype and shape of `buffer`.
+std::optional<dl::Tensor> Matching(PyObject* object, const ffi::AnyBuffer& buffer,
+                                   dl::Device device) {
   if (converter.api == nullptr ||
       reinterpret_cast<PyObject*>(Py_TYPE(object)) != converter.tensor_type) {
-    return nullptr;
+    return std::nullopt;
   }
   dl::Tensor tensor;
   if (converter.api->describe(object, &tensor) != 0) {
     PyErr_Clear();  // Sparse, say. The Python path copies it or explains why not.
-    return nullptr;
+    return std::nullopt;
   }
-  return SameLayout(tensor, buffer) ? static_cast<char*>(tensor.data) + tensor.byte_offset
-                                    : nullptr;
+  ElementType type = Describe(buffer.element_type());
+  auto dims = buffer.dimensions();
+  bool same_device = tensor.device.type == device.type &&
+                     (device.type == dl::kCpu || tensor.device.index == device.index);
+  bool same_dtype = !type.float8 && tensor.dtype.code == type.dl.code &&
+                    tensor.dtype.bits == type.dl.bits && tensor.dtype.lanes == 1;
+  bool same_shape = std::equal(dims.begin(), dims.end(), tensor.shape, tensor.shape + tensor.rank);
+  if (tensor.data == nullptr || !same_device || !same_dtype || !same_shape) return std::nullopt;
+  return tensor;
 }
 
-bool TryCopy(PyObject* tensor, const ffi::AnyBuffer& buffer) {
+// The address of the tensor's data if that is dense and in row-major order, or else null.
+void* DenseData(const dl::Tensor& tensor) {
+  int64_t stride = 1;
+  for (int32_t i = tensor.rank; i-- > 0;) {
+    if (tensor.shape[i] > 1 && tensor.strides[i] != stride) return nullptr;
+    stride *= tensor.shape[i];
+  }
+  return static_cast<char*>(tensor.data) + tensor.byte_offset;
+}
+
+bool TryMemcpy(PyObject* object, const dl::Tensor& tensor, const ffi::AnyBuffer& buffer) {
   size_t bytes = buffer.size_bytes();
-  void* data = bytes <= kMemcpyLimit ? DenseData(tensor, buffer) : nullptr;
+  void* data =
+      tensor.device.type == dl::kCpu && bytes <= kMemcpyLimit ? DenseData(tensor) : nullptr;
   // DLPack cannot express torch's lazy negation and conjugation.
-  if (data == nullptr || Ask(tensor, converter.is_neg) ||
-      (Describe(buffer.element_type()).dl.code == dl::kComplex && Ask(tensor, converter.is_conj))) {
+  if (data == nullptr || Ask(object, converter.is_neg) ||
+      (tensor.dtype.code == dl::kComplex && Ask(object, converter.is_conj))) {
     return false;
   }
   if (bytes > 0) std::memmove(buffer.untyped_data(), data, bytes);
@@ -116,6 +120,7 @@ void SetConverter(nb::handle tensor_type, nb::handle exchange_api, nb::handle fr
   converter.version = PyUnicode_InternFromString("_version");
   converter.is_neg = PyUnicode_InternFromString("is_neg");
   converter.is_conj = PyUnicode_InternFromString("is_conj");
+  converter.copy = PyUnicode_InternFromString("copy_");
   converter.api = nullptr;
   if (PyCapsule_IsValid(exchange_api.ptr(), "dlpack_exchange_api")) {
     auto* api = static_cast<const dl::ExchangeApi*>(
@@ -124,17 +129,19 @@ void SetConverter(nb::handle tensor_type, nb::handle exchange_api, nb::handle fr
   }
 }
 
-bool IsViewOf(PyObject* tensor, const ffi::AnyBuffer& buffer) {
+bool IsViewOf(PyObject* object, const ffi::AnyBuffer& buffer, dl::Device device) {
+  std::optional<dl::Tensor> tensor = Matching(object, buffer, device);
   // `x.data = x.conj()` would change a complex tensor's values and nothing that is checked here.
-  return Describe(buffer.element_type()).dl.code != dl::kComplex &&
-         buffer.untyped_data() != nullptr && DenseData(tensor, buffer) == buffer.untyped_data();
+  return tensor && tensor->dtype.code != dl::kComplex && buffer.untyped_data() != nullptr &&
+         DenseData(*tensor) == buffer.untyped_data();
 }
 
 Frame::Frame(const ffi::RemainingArgs& args, const ffi::RemainingRets& rets, dl::Device device,
-             void* stream, int64_t num_devices)
+             void* stream, int64_t num_devices, int64_t run_id)
     : device(device),
       stream(reinterpret_cast<uintptr_t>(stream)),
       num_devices(num_devices),
+      run_id(run_id),
       ledger_(Ledger::Make()),
       num_inputs_(args.size()),
       num_outputs_(rets.size()) {
@@ -212,8 +219,14 @@ bool Frame::Store(nb::list tensors) const {
   return all;
 }
 
-bool Frame::StoreOne(nb::handle tensor, size_t index) const {
-  return device.type == dl::kCpu && TryCopy(tensor.ptr(), OutputLoan(index).buffer());
+bool Frame::StoreOne(nb::handle object, size_t index) const {
+  const ffi::AnyBuffer& buffer = OutputLoan(index).buffer();
+  std::optional<dl::Tensor> tensor = Matching(object.ptr(), buffer, device);
+  if (!tensor) return false;
+  if (!TryMemcpy(object.ptr(), *tensor, buffer)) {
+    Checked(PyObject_CallMethodObjArgs(Output(index).ptr(), converter.copy, object.ptr(), nullptr));
+  }
+  return true;
 }
 
 nb::list Frame::Lent() const {

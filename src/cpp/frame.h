@@ -21,13 +21,13 @@ inline nb::object Checked(PyObject* result) {
 // `from_capsule(capsule, float8_name_or_None)` covers what that cannot.
 void SetConverter(nb::handle tensor_type, nb::handle exchange_api, nb::handle from_capsule);
 
-// Whether `tensor` is an ordinary tensor over exactly this CPU buffer.
-bool IsViewOf(PyObject* tensor, const xla::ffi::AnyBuffer& buffer);
+// Whether `tensor` is an ordinary tensor over exactly this buffer.
+bool IsViewOf(PyObject* tensor, const xla::ffi::AnyBuffer& buffer, dl::Device device);
 
 class Frame {
  public:
   Frame(const xla::ffi::RemainingArgs& args, const xla::ffi::RemainingRets& rets, dl::Device device,
-        void* stream, int64_t num_devices);
+        void* stream, int64_t num_devices, int64_t run_id);
 
   // Tensors over XLA's own memory. Each is a loan that must be returned before the call ends.
   nb::tuple Inputs() const;
@@ -36,13 +36,14 @@ class Frame {
   // The index of the first of `tensors` that was written to in place, or -1.
   static int64_t FirstWritten(nb::tuple tensors);
 
-  // Copies each small, dense CPU tensor that matches its output buffer, and puts None in its
-  // place in the list. Returns whether that was all of them.
+  // Copies each ordinary tensor that has the device, dtype and shape of its output buffer, and puts
+  // None in its place in the list. Returns whether that was all of them.
   bool Store(nb::list tensors) const;
   bool StoreOne(nb::handle tensor, size_t index) const;
 
   // Addresses of the buffers that some tensor still points at.
   nb::list Lent() const;
+  bool HasLoans() const { return ledger_ && ledger_->open_loans() > 0; }
 
   // For `Views`, which carries open loans from one call to the next.
   size_t num_inputs() const { return num_inputs_; }
@@ -57,6 +58,11 @@ class Frame {
   const dl::Device device;
   const uintptr_t stream;
   const int64_t num_devices;
+  const int64_t run_id;  // Shared by all the calls, on all devices, in one run of a program.
+
+  // The runner's notes on this call.
+  nb::object handles = nb::none();
+  bool interrupted = false;
 
  private:
   Loan& OutputLoan(size_t index) const;

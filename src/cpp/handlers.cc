@@ -11,9 +11,9 @@
 #include <xmmintrin.h>
 #endif
 
+#include "call.h"
 #include "frame.h"
 #include "registry.h"
-#include "shortcut.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace torch2jax {
@@ -23,6 +23,7 @@ namespace ffi = xla::ffi;
 
 std::atomic<const char*> refusal{nullptr};
 std::atomic<int> active_calls{0};
+CallCounts counts;  // Guarded by the GIL.
 
 struct CountedCall {
   CountedCall() { ++active_calls; }
@@ -51,14 +52,19 @@ class IeeeArithmetic {
 #endif
 };
 
+thread_local bool xla_thread = false;  // As opposed to one that Python started.
+
 // Holds the GIL. One of XLA's threads keeps its Python thread state for good: building and
 // destroying one for each call costs more than a small torch operator does.
 class Gil {
  public:
   Gil() {
-    bool foreign = PyGILState_GetThisThreadState() == nullptr;
+    bool is_new = PyGILState_GetThisThreadState() == nullptr;
     state_ = PyGILState_Ensure();
-    if (foreign) PyGILState_Ensure();
+    if (is_new) {
+      PyGILState_Ensure();
+      xla_thread = true;
+    }
   }
   ~Gil() { PyGILState_Release(state_); }
 
@@ -66,60 +72,46 @@ class Gil {
   PyGILState_STATE state_;
 };
 
-// Calls `target(frame)`, or `target(frame, outcome)` after a shortcut that did not finish. It
-// returns None or the text of an error.
-ffi::Error CallTarget(Frame frame, std::string_view name) {
-  registry::Entry entry = registry::Find(name);
-  if (!entry.target) {
-    return ffi::Error(ffi::ErrorCode::kNotFound,
-                      "torch2jax: this process has no function '" + std::string(name) +
-                          "'. A saved executable does not contain the torch code: wrap the same "
-                          "function here and lower it for the same arguments before running it.");
-  }
-  nb::object target = nb::borrow(entry.target), outcome;
-  if (entry.shortcut && frame.device.type == dl::kCpu && shortcut::ThreadIsFit()) {
-    outcome = shortcut::Run(frame, entry.shortcut, entry.bare, nb::cast<ViewCache&>(entry.cache));
-    if (outcome.is_none()) return ffi::Error::Success();
-  }
-  nb::object object = nb::cast(std::move(frame));
-  struct Closer {
-    ~Closer() { frame->Close(); }
-    Frame* frame;
-  } closer{nb::inst_ptr<Frame>(object)};
-  nb::object failure = outcome.is_valid() ? target(object, outcome) : target(object);
-  if (failure.is_none()) return ffi::Error::Success();
-  return ffi::Error::Internal(nb::str(failure).c_str());
-}
-
-ffi::Error Run(dl::Device device, void* stream, const ffi::RemainingArgs& args,
+ffi::Error Run(dl::Device device, void* stream, ffi::RunId run, const ffi::RemainingArgs& args,
                const ffi::RemainingRets& rets, std::string_view name, int64_t num_devices) {
   // Counted before the check, so that shutdown either sees this call or is seen by it.
   CountedCall counted;
   if (const char* reason = refusal) return ffi::Error(ffi::ErrorCode::kAborted, reason);
   IeeeArithmetic ieee;
   Gil gil;
+  registry::Entry entry = registry::Find(name, {device.index, reinterpret_cast<uintptr_t>(stream)});
+  if (!entry.runner) {
+    return ffi::Error(ffi::ErrorCode::kNotFound,
+                      "torch2jax: this process has no function '" + std::string(name) +
+                          "'. A saved executable does not contain the torch code: wrap the same "
+                          "function here and lower it for the same arguments before running it.");
+  }
   try {
-    return CallTarget(Frame(args, rets, device, stream, num_devices), name);
+    auto failure =
+        ServeCall(Frame(args, rets, device, stream, num_devices, run.run_id), entry, xla_thread);
+    ++(failure ? counts.failed : counts.succeeded);
+    return failure ? ffi::Error::Internal(*failure) : ffi::Error::Success();
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("torch2jax: ") + error.what());
   }
 }
 
-ffi::Error RunOnCpu(int32_t ordinal, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    std::string_view name, int64_t num_devices) {
-  return Run({dl::kCpu, ordinal}, nullptr, args, rets, name, num_devices);
+ffi::Error RunOnCpu(int32_t ordinal, ffi::RunId run, ffi::RemainingArgs args,
+                    ffi::RemainingRets rets, std::string_view name, int64_t num_devices) {
+  return Run({dl::kCpu, ordinal}, nullptr, run, args, rets, name, num_devices);
 }
 
 template <dl::DeviceType kType>
-ffi::Error RunOnGpu(void* stream, int32_t ordinal, ffi::RemainingArgs args, ffi::RemainingRets rets,
-                    std::string_view name, int64_t num_devices) {
-  return Run({kType, ordinal}, stream, args, rets, name, num_devices);
+ffi::Error RunOnGpu(void* stream, int32_t ordinal, ffi::RunId run, ffi::RemainingArgs args,
+                    ffi::RemainingRets rets, std::string_view name, int64_t num_devices) {
+  return Run({kType, ordinal}, stream, run, args, rets, name, num_devices);
 }
 
 template <typename Binding>
 auto WithOperands(Binding binding) {
   return std::move(binding)
       .template Ctx<ffi::DeviceOrdinal>()
+      .template Ctx<ffi::RunId>()
       .RemainingArgs()
       .RemainingRets()
       .template Attr<std::string_view>("name")
@@ -154,6 +146,8 @@ void RefuseAfterFork() {
       "torch2jax: this process was forked from one that had started JAX, whose threads do not "
       "survive a fork. Start workers with multiprocessing's 'spawn' method.";
 }
+
+CallCounts EndedCalls() { return counts; }
 
 int ActiveCalls() { return active_calls; }
 

@@ -1,6 +1,8 @@
 // The XLA FFI entry points, and the switches that stop them from entering Python.
 #pragma once
 
+#include <cstdint>
+
 #include "xla/ffi/api/c_api.h"
 
 namespace torch2jax {
@@ -15,5 +17,10 @@ void RefuseAfterFork();
 
 // The number of calls that are in Python, or on their way in.
 int ActiveCalls();
+
+struct CallCounts {
+  int64_t succeeded = 0, failed = 0;
+};
+CallCounts EndedCalls();
 
 }  // namespace torch2jax

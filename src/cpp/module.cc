@@ -2,10 +2,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 
+#include "call.h"
 #include "frame.h"
 #include "handlers.h"
 #include "registry.h"
-#include "shortcut.h"
+#include "views.h"
 
 namespace nb = nanobind;
 using torch2jax::Frame;
@@ -29,12 +30,14 @@ NB_MODULE(_core, m) {
       .def_prop_ro("ordinal", [](const Frame& f) { return f.device.index; })
       .def_ro("stream", &Frame::stream)
       .def_ro("num_devices", &Frame::num_devices)
+      .def_rw("handles", &Frame::handles)
+      .def_rw("interrupted", &Frame::interrupted)
       .def("inputs", &Frame::Inputs)
       .def("output", &Frame::Output)
       .def("store", &Frame::Store)
       .def("lent", &Frame::Lent);
 
-  nb::class_<torch2jax::ViewCache>(m, "ViewCache").def(nb::init<>());
+  nb::class_<torch2jax::Views>(m, "Views").def(nb::init<>());
 
   m.def("first_written", &Frame::FirstWritten);
   m.def("set_converter", &torch2jax::SetConverter, nb::arg("tensor_type"),
@@ -42,14 +45,22 @@ NB_MODULE(_core, m) {
   m.def("add_target", &torch2jax::registry::Add);
   m.def("remove_target", &torch2jax::registry::Remove);
   m.def("find_target", [](std::string_view name) {
-    nb::handle target = torch2jax::registry::Find(name).target;
-    return target ? nb::borrow(target) : nb::none();
+    nb::handle runner = torch2jax::registry::Find(name).runner;
+    return runner ? nb::borrow(runner) : nb::none();
   });
-  m.def("set_shortcut", &torch2jax::registry::SetShortcut);
-  m.def("clear_shortcuts", &torch2jax::registry::ClearShortcuts);
-  m.def("set_shortcut_hooks", &torch2jax::shortcut::SetHooks);
+  m.def("set_fast_path", [](std::string_view name, nb::handle runner, int32_t ordinal,
+                            uintptr_t stream, nb::handle function, bool bare,
+                            nb::handle_t<torch2jax::Views> views) {
+    torch2jax::registry::SetFastPath(name, runner, {ordinal, stream}, {function, bare, views});
+  });
+  m.def("clear_fast_paths", &torch2jax::registry::ClearFastPaths);
+  m.def("set_call_hooks", &torch2jax::SetCallHooks);
   m.def("set_view_hooks", &torch2jax::Views::SetHooks, nb::arg().none(), nb::arg(), nb::arg());
   m.def("refuse_after_exit", &torch2jax::RefuseAfterExit);
   m.def("refuse_after_fork", &torch2jax::RefuseAfterFork);
+  m.def("call_counts", [] {
+    torch2jax::CallCounts counts = torch2jax::EndedCalls();
+    return nb::make_tuple(counts.succeeded, counts.failed);
+  });
   m.def("active_calls", &torch2jax::ActiveCalls);
 }

@@ -6,32 +6,39 @@
 namespace torch2jax::registry {
 namespace {
 
+struct Target {
+  nanobind::handle runner;
+  std::map<Queue, FastPath> fast_paths;
+};
+
 // Never destroyed: XLA's threads can outlive static destructors.
-auto& entries = *new std::map<std::string, Entry, std::less<>>;
+auto& targets = *new std::map<std::string, Target, std::less<>>;
 
 }  // namespace
 
-void Add(std::string_view name, nanobind::handle target) {
-  entries[std::string(name)] = {target, {}, {}, false};
+void Add(std::string_view name, nanobind::handle runner) {
+  targets[std::string(name)] = {runner, {}};
 }
 
-void Remove(std::string_view name) { entries.erase(std::string(name)); }
+void Remove(std::string_view name) { targets.erase(std::string(name)); }
 
-Entry Find(std::string_view name) {
-  auto found = entries.find(name);
-  return found == entries.end() ? Entry{} : found->second;
+Entry Find(std::string_view name, Queue queue) {
+  auto found = targets.find(name);
+  if (found == targets.end()) return {};
+  const Target& target = found->second;
+  auto path = target.fast_paths.find(queue);
+  return {target.runner, path == target.fast_paths.end() ? FastPath{} : path->second};
 }
 
-void SetShortcut(std::string_view name, nanobind::handle target, nanobind::handle function,
-                 bool bare, nanobind::handle cache) {
-  auto found = entries.find(name);
-  if (found != entries.end() && found->second.target.is(target)) {
-    found->second = {target, function, cache, bare};
+void SetFastPath(std::string_view name, nanobind::handle runner, Queue queue, FastPath path) {
+  auto found = targets.find(name);
+  if (found != targets.end() && found->second.runner.is(runner)) {
+    found->second.fast_paths[queue] = path;
   }
 }
 
-void ClearShortcuts() {
-  for (auto& [name, entry] : entries) entry.shortcut = {};
+void ClearFastPaths() {
+  for (auto& [name, target] : targets) target.fast_paths.clear();
 }
 
 }  // namespace torch2jax::registry

@@ -26,10 +26,10 @@ void Views::View::Reset(nb::object tensor) {
   tensor_ = std::move(tensor);
 }
 
-bool Views::View::Keep(const Loan& loan) {
+bool Views::View::Keep(const Loan& loan, dl::Device device) {
   PyObject* tensor = tensor_.ptr();
   if (hooks.storage_of.is_none() || Py_REFCNT(tensor) != 1 || !loan.open() ||
-      !IsViewOf(tensor, loan.buffer())) {
+      !IsViewOf(tensor, loan.buffer(), device)) {
     return false;
   }
   // The open loan shows that the storage which this names is still alive.
@@ -65,7 +65,7 @@ nb::tuple Views::Lend(Frame& frame) {
 bool Views::Recall(Frame& frame) {
   int kept = 0;
   for (size_t i = 0; i < views_.size(); ++i) {
-    if (views_[i].Keep(frame.ledger()[i])) {
+    if (views_[i].Keep(frame.ledger()[i], frame.device)) {
       ++kept;
     } else {
       views_[i].Reset();

@@ -4,7 +4,6 @@
 
 #include <nanobind/nanobind.h>
 
-#include <map>
 #include <vector>
 
 #include "frame.h"
@@ -15,6 +14,10 @@ namespace torch2jax {
 // nothing else can reach it or its storage, and it is hidden from the garbage collector.
 class Views {
  public:
+  Views() = default;
+  Views(Views&&) = default;
+  Views& operator=(Views&&) = default;
+
   // `storage_of(tensor)` gives a value for `storage_users`. None for it turns the reuse off.
   static void SetHooks(nb::handle storage_of, nb::handle storage_users, nb::handle weak_references);
 
@@ -34,7 +37,7 @@ class Views {
 
     nb::handle tensor() const { return tensor_; }
     void Reset(nb::object tensor = {});
-    bool Keep(const Loan& loan);
+    bool Keep(const Loan& loan, dl::Device device);
 
    private:
     nb::object tensor_, storage_;
@@ -42,14 +45,6 @@ class Views {
 
   std::vector<View> views_;
   Ledger::Owner ledger_;
-};
-
-// One function's idle views, by device. Python owns it.
-struct ViewCache {
-  ViewCache() = default;
-  ViewCache(const ViewCache&) = delete;
-
-  std::map<int, Views> idle;
 };
 
 }  // namespace torch2jax

@@ -13,13 +13,11 @@ from typing import Any
 import torch
 
 from ..errors import ContractError
-from . import torch_api
+from . import thread_state, torch_api
 
 _C: Any = torch._C
 
-# Neither is a backend key. Under one of those, composite kernels would displace the real ones.
-RANDOM_KEY = "TESTING_ONLY_GenericWrapper"
-HIGHER_ORDER_KEY = "TESTING_ONLY_GenericMode"
+RANDOM_KEY, HIGHER_ORDER_KEY = thread_state.RANDOM_KEY, thread_state.HIGHER_ORDER_KEY
 
 
 class Interceptor:

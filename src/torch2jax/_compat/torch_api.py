@@ -13,6 +13,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _device, _python_dispatch, _pytree
 
+from .thread_state import ThreadState
+
 _C: Any = torch._C
 aten: Any = torch.ops.aten
 
@@ -20,6 +22,8 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 dispatch_mode_stack = _python_dispatch._get_current_dispatch_mode_stack
 without_function_modes = _C.DisableTorchFunction
+push_function_mode = _C._push_on_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
 set_grad_enabled = _C._set_grad_enabled
 factory_functions = _device._device_constructors
 EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
@@ -89,34 +93,16 @@ def lazily_negated(tensor: Tensor) -> Tensor:
 
 # The calling thread's state
 
-_function_modes = _C._len_torch_function_stack
-# On a new thread, gradients are enabled and each of these returns something false.
-THREAD_SETTINGS = (
-    _C.is_inference_mode_enabled,
-    _C._is_any_autocast_enabled,
-    _function_modes,
-    _C._len_torch_dispatch_stack,
-)
-
-
-def thread_is_pristine() -> bool:
-    return torch.is_grad_enabled() and not any(setting() for setting in THREAD_SETTINGS)
-
 
 @contextlib.contextmanager
 def pristine_thread() -> Iterator[None]:
     """Gives this thread the torch state of a new one."""
-    with contextlib.ExitStack() as stack:
-        for _ in range(_function_modes()):
-            stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
-        stack.enter_context(without_dispatch_modes())
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        for kind in ("cpu", "cuda"):
-            stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
-            torch.set_autocast_enabled(kind, False)
+    state = ThreadState()
+    try:
+        state.enter()
         yield
+    finally:
+        state.leave()
 
 
 # Fake tensors

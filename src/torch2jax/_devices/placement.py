@@ -2,6 +2,7 @@
 that torch refuses to mix are copied.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -117,6 +118,18 @@ class DefaultDevice(TorchFunctionMode):
         if needs_device(func, args, kwargs):
             return self._create(func, args, kwargs)
         return call_across_devices(func, args, kwargs, self.device)
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, run under this mode."""
+
+        def placed(*args: Any) -> Any:
+            torch_api.push_function_mode(self)
+            try:
+                return function(*args)
+            finally:
+                torch_api.pop_function_mode()
+
+        return placed
 
     def _create(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         if kwargs.get("out") is not None or kwargs.get("pin_memory"):

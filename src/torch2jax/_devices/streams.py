@@ -1,20 +1,33 @@
-"""Puts torch's GPU work on XLA's stream.
+"""Puts torch's GPU work on XLA's stream, in order with the work on torch's own streams.
 
-XLA's streams are non-blocking, so they never synchronise with torch's by themselves. Every wait
-here is for an event, on the device: the host does not block.
+XLA's streams are non-blocking, so they never synchronise with torch's by themselves. A call makes
+XLA's stream wait for torch's, so that it sees an earlier weight update. When it ends, torch's
+stream waits for XLA's, so that no later update, and no reuse of freed memory, overtakes it. Both
+waits are on the device, and the host does not block.
+
+A program on several GPUs needs more care. XLA launches each GPU's part from a thread of its own,
+and one may run ahead. Its stream, and then its default stream, wait for a collective that a slower
+GPU has not launched yet. If the slower one waited for either stream, neither would ever go on. So:
+
+- A call reaches another GPU only through that GPU's *visitors' stream*, which never waits for a
+  pending collective. It follows the default stream as that was when the program began.
+- Before a call gives work to a visitors' stream, or takes a lock, the host waits for its own
+  stream. Every GPU has then launched the collectives that came before the call.
 """
 
 import contextlib
-import functools
-from collections.abc import Iterator
+import threading
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat import cuda_api
+
 Stream = torch.cuda.Stream
 
 
-def _start_cuda() -> None:
+def start_cuda() -> None:
     """Neither the DLPack converter nor `torch.cuda.default_generators` does this itself."""
     if not torch.cuda.is_initialized():
         if not torch.cuda.is_available():
@@ -34,48 +47,154 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Makes a bare "cuda" mean `device` on this thread."""
     if not is_gpu(device):
         return contextlib.nullcontext()
-    _start_cuda()
+    start_cuda()
     return torch.cuda.device(device.index)
 
 
-@functools.cache
-def _external_stream(ordinal: int, pointer: int) -> Stream:
-    return torch.cuda.ExternalStream(pointer, device=ordinal)
+class _Gpu:
+    """What all threads share of one GPU."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.default = torch.cuda.default_stream(ordinal)
+        self.default_id = cuda_api.stream_id(self.default)
+        self._visitors: Stream | None = None
+        self._run: int | None = None
+        self._mutex, self._event = threading.Lock(), cuda_api.new_event()
+
+    def visitors_stream(self, run: int) -> Stream:
+        """Every call of a program on several GPUs asks for this before it touches the GPU."""
+        with self._mutex:
+            if self._visitors is None:
+                self._visitors = Stream(self.default.device)
+            if self._run != run:
+                self._event.record(self.default)
+                self._event.wait(self._visitors)
+                self._run = run
+            return self._visitors
 
 
-@contextlib.contextmanager
-def _between(ours: Stream, theirs: set[Stream]) -> Iterator[None]:
-    """The body's work on `ours` comes after what `theirs` hold now, and before their later work."""
-    for stream in theirs:
-        ours.wait_stream(stream)
-    try:
-        yield
-    finally:
-        for stream in theirs:
-            stream.wait_stream(ours)
+_gpus: dict[int, _Gpu] = {}
 
 
-@contextlib.contextmanager
-def on_xla_stream(ordinal: int, pointer: int) -> Iterator[None]:
-    """Runs the body on XLA's stream, in order with torch's own work on that device.
+def _gpu(ordinal: int) -> _Gpu:
+    return _gpus.get(ordinal) or _gpus.setdefault(ordinal, _Gpu(ordinal))
 
-    The first wait lets the function see an earlier weight update. The last keeps a later update,
-    or torch's reuse of freed memory, from overtaking the function.
+
+class CallScope:
+    """One thread's use of one of XLA's streams. It serves one call after another.
+
+    `enter` and `leave` can each be cut short by Ctrl-C, and are then called again.
     """
-    with selected(torch.device("cuda", ordinal)):
-        ours = _external_stream(ordinal, pointer)
-        theirs = {torch.cuda.current_stream(ordinal), torch.cuda.default_stream(ordinal)}
-        with _between(ours, theirs), torch.cuda.stream(ours):
-            yield
+
+    def __init__(self, ordinal: int, pointer: int) -> None:
+        start_cuda()
+        self._ordinal, self._gpu = ordinal, _gpu(ordinal)
+        self._stream = torch.cuda.ExternalStream(pointer, device=ordinal)
+        self._id = cuda_api.stream_id(self._stream)
+        self._event = cuda_api.new_event()  # A wait refers to the record that came before it.
+        # For each other GPU that the call has reached, the thread's stream there before it did.
+        self._visited: dict[int, cuda_api.StreamId] = {}
+
+    def begin(self, num_devices: int, run: int) -> None:
+        """Notes the thread's state, and changes none of it."""
+        self._run = run if num_devices > 1 else None
+        self._drained = False
+        self._their_device = cuda_api.current_device()
+        self._their_id = cuda_api.current_stream_id(self._ordinal)
+        self._multithreading = cuda_api.is_multithreading_enabled()
+        self._theirs = [self._gpu.default]
+        if self._their_id != self._gpu.default_id:
+            self._theirs.append(cuda_api.stream_from_id(self._their_id))
+
+    def enter(self) -> None:
+        _thread.active = self
+        cuda_api.set_stream(self._id)
+        # torch would run a backward pass on a thread of its own, without this thread's modes.
+        cuda_api.set_multithreading_enabled(False)
+        if self._run is not None:
+            self._gpu.visitors_stream(self._run)
+        for stream in self._theirs:
+            self._event.record(stream)
+            self._event.wait(self._stream)
+
+    def leave(self) -> None:
+        if self._visited:
+            self._end_visits()
+        self._event.record(self._stream)
+        for stream in self._theirs:
+            self._event.wait(stream)
+        cuda_api.set_stream(self._their_id)
+        if self._their_device != self._ordinal:
+            cuda_api.restore_device(self._their_device)
+        cuda_api.set_multithreading_enabled(self._multithreading)
+        _thread.active = None
+
+    def drain(self) -> None:
+        """Waits, on the host, until no collective is pending on this GPU."""
+        if self._run is not None and not self._drained:
+            self._stream.synchronize()
+            self._drained = True
+
+    def visit(self, ordinal: int) -> None:
+        """Call before giving another GPU any work, or copying from it."""
+        if self._run is None or ordinal == self._ordinal or ordinal in self._visited:
+            return
+        self.drain()
+        self._visited[ordinal] = cuda_api.current_stream_id(ordinal)
+        device = cuda_api.current_device()
+        cuda_api.set_stream(cuda_api.stream_id(_gpu(ordinal).visitors_stream(self._run)))
+        cuda_api.restore_device(device)
+
+    def _end_visits(self) -> None:
+        for ordinal, before in list(self._visited.items()):
+            _gpu(ordinal).default.wait_stream(torch.cuda.current_stream(ordinal))
+            cuda_api.set_stream(before)
+            del self._visited[ordinal]
+        cuda_api.set_stream(self._id)
+
+    # A lock orders only the hosts' launches. Another GPU's call may have used this GPU's tensors
+    # while this call was waiting for the lock, and may do so as soon as it is released.
+
+    def after_locking(self) -> None:
+        self._event.record(self._gpu.default)
+        self._event.wait(self._stream)
+
+    def before_unlocking(self) -> None:
+        self._end_visits()
+        self._event.record(self._stream)
+        self._event.wait(self._gpu.default)
+        if self._run is not None:
+            self._event.wait(self._gpu.visitors_stream(self._run))
 
 
-def fence(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """The waits of `on_xla_stream` once more, for use inside a lock.
+class _Thread(threading.local):
+    active: CallScope | None = None
 
-    A lock orders only the hosts' launches. Another GPU's call reaches this GPU's tensors through
-    the default stream, and may have done so while this call was waiting for the lock.
-    """
-    return _between(torch.cuda.current_stream(device), {torch.cuda.default_stream(device)})
+    def __init__(self) -> None:
+        self.scopes: dict[tuple[int, int], CallScope] = {}
+
+
+_thread = _Thread()
+
+
+def call_scope(ordinal: int, pointer: int, num_devices: int, run: int) -> CallScope:
+    """The scope for a call on XLA's stream at `pointer`, ready to be entered."""
+    scope = _thread.scopes.get((ordinal, pointer))
+    if scope is None:
+        scope = _thread.scopes[ordinal, pointer] = CallScope(ordinal, pointer)
+    scope.begin(num_devices, run)
+    return scope
+
+
+def active_scope() -> Any:
+    """The `CallScope` of the GPU call that this thread is in, or None."""
+    return _thread.active
+
+
+def visit(device: torch.device) -> None:
+    """Call before using a tensor on `device`, if that may not be the call's own."""
+    if _thread.active is not None and device.type == "cuda" and device.index is not None:
+        _thread.active.visit(device.index)
 
 
 def current(device: torch.device) -> Stream | None:
@@ -87,3 +206,12 @@ def hand_over(tensor: Tensor, source: Stream, target: Stream) -> None:
     target.wait_stream(source)
     if tensor.layout == torch.strided:
         tensor.record_stream(target)  # Or its memory could be reused while `target` reads it.
+
+
+def is_read_at_once(tensor: Tensor, target: torch.device) -> bool:
+    """Whether a copy to `target` can do without torch's sync.
+
+    CUDA has read ordinary host memory by the time that it has queued the copy. It reads pinned
+    memory only when the copy runs.
+    """
+    return is_gpu(target) and tensor.is_cpu and not tensor.is_pinned()

@@ -1,15 +1,12 @@
 """Carries an exception from the function out through XLA, which only takes a string."""
 
-import _thread
 import collections
 import itertools
 import re
 import sys
-import threading
 import traceback
-import types
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import torch
@@ -24,6 +21,16 @@ E = TypeVar("E", bound=BaseException)
 _PACKAGE = str(Path(__file__).parents[1])
 _numbers = itertools.count(1)
 _recent: collections.deque[tuple[str, BaseException]] = collections.deque(maxlen=8)
+
+
+def may_have_failed(before: tuple[int, int]) -> bool:
+    """Whether an eager GPU call must be waited for. `before` is `_core.call_counts()` ahead of it.
+
+    XLA launches a GPU program, and so runs the torch code, before JAX returns. If calls have ended
+    since then and none has failed, there is no error to wait for, and the host need not sync.
+    """
+    succeeded, failed = _core.call_counts()
+    return failed != before[1] or succeeded == before[0]
 
 
 def explained(error: E) -> E:
@@ -83,8 +90,6 @@ def warn_filled(signature: Signature, error: BaseException) -> None:
 
 def report(function: Function, error: BaseException, text: str, frame: _core.Frame) -> str:
     """The message for XLA."""
-    if isinstance(error, KeyboardInterrupt):
-        _interrupt_caller()
     label = f"torch2jax: {function.name} failed [{next(_numbers)}]"
     _recent.append((label, error))
     message = f"{label} on rank {jax.process_index()}, device {_device_name(frame)}:\n{text}"
@@ -104,26 +109,3 @@ def _device_name(frame: _core.Frame) -> str:
 def original(error: Exception) -> BaseException | None:
     """The function's own exception, if `error` is XLA's report of it."""
     return next((own for label, own in list(_recent) if label in str(error)), None)
-
-
-def _interrupt_caller() -> None:
-    """Has Ctrl-C come out of the jitted call as itself.
-
-    JAX is about to raise its own exception type there. A pending signal would arrive only after
-    the caller's `except KeyboardInterrupt` had been passed over; a trace function runs before, and
-    what it raises takes the place of JAX's error. Python then removes it.
-    """
-    caller: types.FrameType | None = sys._getframe()
-    while caller is not None and caller.f_globals.get("__package__") == __package__:
-        caller = caller.f_back
-    if threading.current_thread() is not threading.main_thread() or caller is None:
-        return
-    if sys.gettrace() is not None:  # A debugger's, or coverage's.
-        _thread.interrupt_main()
-        return
-
-    def interrupt(*_: Any) -> None:
-        raise KeyboardInterrupt
-
-    caller.f_trace = interrupt
-    sys.settrace(lambda *_: None)

@@ -1,7 +1,8 @@
-"""A plain call on the CPU, cut down to what the C++ handler can make without the runner.
+"""A call, cut down to what the C++ handler can make without the runner.
 
 The runner's Python costs as much as several small operators. So once a call has gone through it,
-and has needed none of its precautions, the handler is given a function to call directly.
+and has needed none of its precautions, the handler is given a function to call directly. That
+holds for one device and stream, until `_core.clear_fast_paths()`.
 """
 
 from collections.abc import Callable
@@ -12,36 +13,46 @@ from torch import Tensor
 from .. import _core
 from .._compat import torch_api
 from .._devices import routing
-from .._devices.placement import CPU
-from .._modes import locks
+from .._devices.placement import CPU, DefaultDevice
 from .._observe.learned import learned
 from .._program.signature import Signature
+from .._program.task import Task
 from .arguments import needs_preparing, prepare
 from .results import flatten_result
+from .tasks import Queue, fast_function
 
 
 class FastPath(NamedTuple):
     function: Callable[..., Any]  # Of the input tensors.
-    bare: bool  # It is the user's own, and returns one tensor. Otherwise it returns a list.
-    views: _core.ViewCache
+    bare: bool  # It returns what the user's function does, which is one tensor. Otherwise, a list.
+    views: _core.Views  # The input tensors, kept from one call to the next.
 
 
-def applies(signature: Signature) -> bool:
+def make(task: Task, owner: str, queue: Queue) -> FastPath | None:
+    """For a task that has been observed, and that needs no lock."""
+    signature, device = task.signature, queue.device
     inputs, policy = signature.inputs, learned[signature].policy
-    return (
-        not policy.observe
-        and len(inputs.operands) == len(inputs.arguments)
-        and not policy.direct_outputs
-        and not routing.is_needed(inputs.function, policy, CPU)
-        and locks.lock_for(inputs.function, policy.take_turns) is None
-    )
+    if routing.is_needed(inputs.function, policy, device):
+        return None
+    function: Callable[..., Any] | None
+    if not task.is_plain:
+        function, bare = fast_function(task, owner, queue), False
+    elif len(inputs.operands) == len(inputs.arguments) and not policy.direct_outputs:
+        function, bare = _plain_call(signature, task.kept)
+    else:
+        return None
+    if function is None:
+        return None
+    if device is not CPU:
+        function = DefaultDevice(device).around(function)
+    return FastPath(function, bare, _core.Views())
 
 
-def make(signature: Signature, kept: tuple[int, ...]) -> FastPath:
+def _plain_call(signature: Signature, kept: tuple[int, ...]) -> tuple[Callable[..., Any], bool]:
     call, no_grad = signature.inputs.call, learned[signature].policy.no_grad
     prepares = needs_preparing(signature)
     if signature.result_structure is None and kept and not (prepares or no_grad):
-        return FastPath(call, True, _core.ViewCache())
+        return call, True
 
     def function(*operands: Tensor) -> list[Tensor]:
         arguments = prepare(signature, operands) if prepares else operands
@@ -53,4 +64,4 @@ def make(signature: Signature, kept: tuple[int, ...]) -> FastPath:
         outputs = flatten_result(signature, result, arguments)
         return [outputs[j] for j in kept]
 
-    return FastPath(function, False, _core.ViewCache())
+    return function, False

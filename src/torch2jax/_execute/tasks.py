@@ -1,10 +1,12 @@
 """Evaluates a task: its program, and the keeping or claiming of a graph around it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from .._devices.placement import CPU
 from .._observe.learned import learned
 from .._program.operand import ROWS, factor_sizes
 from .._program.program import Derivative
@@ -22,6 +24,15 @@ class Queue(NamedTuple):
     platform: str
     ordinal: int
     stream: int
+
+    @property
+    def device(self) -> torch.device:
+        return CPU if self.platform == "cpu" else torch.device(self.platform, self.ordinal)
+
+
+def fast_function(task: Task, owner: str, queue: Queue) -> Callable[..., list[Tensor]] | None:
+    """`run_task` as a function of the input tensors, for a task that needs none of the modes."""
+    return None
 
 
 def run_task(

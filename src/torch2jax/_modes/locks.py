@@ -5,7 +5,7 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -53,27 +53,42 @@ def note_modules(function: Function, modules: Iterable[torch.nn.Module], changes
             use = _uses[other]
             use.contended = any(module in _changed_modules for module in use.modules)
     if changes:
-        _core.clear_shortcuts()  # The fast path takes no lock.
+        _core.clear_fast_paths()  # The fast path takes no lock.
 
 
 class _Eager:
     """`torch.compiler.set_stance` is process-wide, so overlapping uses must share one."""
 
-    users = 0
-    stance = contextlib.ExitStack()
+    users: ClassVar[set[tuple[int, object]]] = set()  # Each is a thread's id and a token.
+    stance: Any = None
 
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
     """Runs `torch.compile`d code as plain Python, without spoiling its compiled form."""
-    with _mutex:
-        if _Eager.users == 0:
-            _Eager.stance.enter_context(torch.compiler.set_stance("force_eager"))
-        _Eager.users += 1
+    user = threading.get_ident(), object()
     try:
+        with _mutex:
+            _Eager.users.add(user)
+            if _Eager.stance is None:
+                _Eager.stance = torch.compiler.set_stance("force_eager")
         yield
     finally:
-        with _mutex:
-            _Eager.users -= 1
-            if _Eager.users == 0:
-                _Eager.stance.close()
+        _stop_running_uncompiled({user})
+
+
+def _stop_running_uncompiled(users: set[tuple[int, object]]) -> None:
+    with _mutex:
+        _Eager.users -= users
+        if not _Eager.users and _Eager.stance is not None:
+            _Eager.stance.__exit__(None, None, None)
+            _Eager.stance = None
+
+
+def release_thread() -> None:
+    """Gives up whatever this thread still holds, after an interrupt has cut its cleanup short."""
+    ident = threading.get_ident()
+    _stop_running_uncompiled({user for user in list(_Eager.users) if user[0] == ident})
+    with contextlib.suppress(RuntimeError):  # That ends the loop, once the lock is not ours.
+        while True:
+            PROCESS_LOCK.release()

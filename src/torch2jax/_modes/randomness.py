@@ -129,6 +129,11 @@ def take_latest() -> CallGenerators | None:
     return _thread.__dict__.pop("latest", None)
 
 
+def forget_thread() -> None:
+    """Ends this thread's use of a call's generators, after an interrupt."""
+    _thread.__dict__.clear()
+
+
 @contextlib.contextmanager
 def resumed(draws: CallGenerators | None) -> Iterator[None]:
     with _drawing_from(draws), interceptor.active():

@@ -13,6 +13,7 @@ import torch
 
 from .. import _core
 from .._compat import abi, jax_api, torch_api
+from .._execute import hooks
 
 TARGET = "torch2jax"
 forked = False
@@ -51,12 +52,7 @@ def _check_jaxlib() -> None:
 
 _check_jaxlib()
 _core.set_converter(torch.Tensor, torch_api.EXCHANGE_API, _from_capsule)
-_core.set_shortcut_hooks(
-    torch.is_grad_enabled,
-    torch_api.THREAD_SETTINGS,
-    jax_api.set_no_execution,
-    jax_api.restore_no_execution,
-)
+_core.set_call_hooks(hooks)
 _core.set_view_hooks(*torch_api.storage_counters(), weakref.getweakrefcount)
 for _platform, _handler in _core.handlers.items():
     # XLA's names are "CUDA" and "ROCM". It would queue a lower-case one for ever, silently.
