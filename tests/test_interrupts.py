@@ -43,7 +43,7 @@ def interrupted_at(position):
     def profile(frame, event, _):
         in_call = jax._src.config.no_execution.value
         if in_call and event in ("call", "c_return") and next(count) == position:
-            fired.append(True)
+            fired.append(f"{event} in {frame.f_code.co_qualname}")
             raise KeyboardInterrupt
 
     sys.setprofile(profile)
@@ -62,14 +62,15 @@ def gradient(**options):
     return jax.grad(lambda x: f(x, rng=key))
 
 
+def second_order():
+    slope = jax.grad(torch2jax(lambda x: x.tanh().sum()))
+    return lambda x: jax.jvp(slope, (x,), (x,))
+
+
 STEPS = {
     "gradient": (gradient, contextlib.nullcontext, 3),
     "locked": (lambda: gradient(lock=True, on_error="nan"), torch.no_grad, 5),
-    "hessian": (
-        lambda: jax.hessian(torch2jax(lambda x: x.tanh().sum())),
-        contextlib.nullcontext,
-        17,
-    ),
+    "second_order": (second_order, contextlib.nullcontext, 7),
     "callers_mode": (lambda: torch2jax(torch.tanh), lambda: torch.device("meta"), 1),
 }
 
@@ -90,7 +91,7 @@ def test_an_interrupt_anywhere_leaves_the_thread_as_it_was(make, context, stride
                     step(x).block_until_ready()
                 except KeyboardInterrupt:
                     caught = True
-            assert (caught, thread_state()) == (bool(fired), before), position
+            assert (caught, thread_state()) == (bool(fired), before), fired
             if not fired:
                 break
     assert position > 5
