@@ -122,50 +122,70 @@ def distilgpt2() -> tuple[nn.Module, Tensor]:
     return net, torch.randint(net.config.vocab_size, (4, 64))
 
 
-def finetuning() -> Contenders:
+def torch_adamw(model: Model, fused: bool | None = None) -> Step:
+    net, ids = built(model)
+    trained = [p for p in net.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-5, weight_decay=0.01, fused=fused)
+
+    def step() -> Tensor:
+        loss = net(ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def optax_adamw(loss_fn: Callable[..., jax.Array], params: Any, *constants: Any) -> Step:
+    """Minimises `loss_fn(params, *constants)`."""
     import optax
 
-    def plain() -> Step:
-        net, ids = built(distilgpt2)
-        optimizer = torch.optim.AdamW(net.parameters(), 1e-5, weight_decay=0.01)
+    optimizer = optax.adamw(1e-5, weight_decay=0.01)
+    carried = [params, optimizer.init(params)]
 
-        def step() -> Tensor:
-            loss = net(ids, labels=ids).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            return loss
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(params: Any, moments: Any, *constants: Any) -> Any:
+        loss, grads = jax.value_and_grad(loss_fn)(params, *constants)
+        updates, moments = optimizer.update(grads, moments, params)
+        return loss, optax.apply_updates(params, updates), moments
 
-        return step
+    def step() -> jax.Array:
+        loss, *carried[:] = jax.block_until_ready(update(*carried, *constants))
+        return loss
 
-    def jitted(loss_fn: Callable[..., jax.Array], params: Any, ids: jax.Array) -> Step:
-        optimizer = optax.adamw(1e-5, weight_decay=0.01)
-        carried = [params, optimizer.init(params)]
+    return step
 
-        @functools.partial(jax.jit, donate_argnums=(0, 1))
-        def update(params: Any, moments: Any, ids: jax.Array) -> Any:
-            loss, grads = jax.value_and_grad(loss_fn)(params, ids)
-            updates, moments = optimizer.update(grads, moments, params)
-            return loss, optax.apply_updates(params, updates), moments
 
-        def step() -> jax.Array:
-            loss, *carried[:] = jax.block_until_ready(update(*carried, ids))
-            return loss
+def wrapped_adamw(model: Model) -> Step:
+    net, ids = built(model)
+    apply, params, state = wrap_module(net)
 
-        return step
+    def loss_fn(params: Any, state: Any, ids: jax.Array) -> jax.Array:
+        return apply(params, state, ids, labels=ids)[0].loss
 
-    def ours() -> Step:
-        net, ids = built(distilgpt2)
-        apply, params, state = wrap_module(net)
-        return jitted(lambda p, ids: apply(p, state, ids, labels=ids)[0].loss, params, to_jax(ids))
+    return optax_adamw(loss_fn, params, state, to_jax(ids))
 
+
+def finetuning() -> Contenders:
     def theirs() -> Step:
         net, ids = built(distilgpt2)
         params = {name: p.detach() for name, p in net.named_parameters()}
         f = peer()(lambda p, ids: functional_call(net, p, ids, {"labels": ids}).loss, params, ids)
-        return jitted(f, to_jax(params), to_jax(ids))
+        return optax_adamw(f, to_jax(params), to_jax(ids))
 
-    return {OURS: ours, PEER: theirs, TORCH: plain}
+    return {
+        OURS: lambda: wrapped_adamw(distilgpt2),
+        PEER: theirs,
+        TORCH: lambda: torch_adamw(distilgpt2),
+    }
+
+
+def against_fused_adamw() -> Contenders:
+    return {
+        OURS: lambda: wrapped_adamw(distilgpt2),
+        TORCH: lambda: torch_adamw(distilgpt2, fused=True),
+    }
 
 
 CASES = {
@@ -173,5 +193,8 @@ CASES = {
     "convnet": Case("convnet gradient", lambda: gradient(convnet), (TORCH,), 1.10),
     "vmap": Case("vmap of an MLP, 1,024 rows", mapped, (PEER,), 1 / 40),
     "hmc": Case("HMC transition, 32 chains", hmc, (PEER,)),
-    "finetune": Case("distilgpt2 AdamW step", finetuning, (TORCH,), 1.05, download=True),
+    "finetune": Case("distilgpt2 AdamW step", finetuning, (TORCH,), 1.0, download=True),
+    "finetune_fused": Case(
+        "distilgpt2 AdamW step, torch's fused=True", against_fused_adamw, (TORCH,), download=True
+    ),
 }
