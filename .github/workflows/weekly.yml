@@ -16,9 +16,9 @@ jobs:
       matrix:
         include:
           - name: derivatives of every operator
-            command: TORCH2JAX_SWEEP=1 scripts/test tests/test_operators.py
+            command: TORCH2JAX_SWEEP=1 scripts/test tests/test_operators.py tests/test_jax2torch.py
           - name: fusion of every operator
-            command: TORCH2JAX_TEST_OPERATORS=all scripts/test tests/fusion/test_sweep.py
+            command: TORCH2JAX_TEST_OPERATORS=all scripts/test tests/fusion
           - name: real libraries
             command: scripts/libraries
     name: ${{ matrix.name }}
