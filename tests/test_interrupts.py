@@ -64,7 +64,7 @@ def gradient(**options):
 
 def second_order():
     slope = jax.grad(torch2jax(lambda x: x.tanh().sum()))
-    return lambda x: jax.jvp(slope, (x,), (x,))
+    return lambda x: jax.jvp(slope, (x,), (x,))[1]
 
 
 STEPS = {
