@@ -19,7 +19,7 @@ import report
 import torch
 from worker import CASES
 
-MEMORY_CASES = ("transformer", "convnet", "finetune")
+MEMORY_CASES = ("transformer", "convnet", "finetune", "lora")
 
 
 def work(what: str, case: str, argument: Any) -> Any:

@@ -9,6 +9,7 @@ import sys
 import cases_calls
 import cases_devices
 import cases_jax2torch
+import cases_large
 import cases_models
 import harness
 import jax
@@ -16,6 +17,7 @@ import memory
 import torch
 
 CASES = cases_calls.CASES | cases_models.CASES | cases_devices.CASES | cases_jax2torch.CASES
+CASES |= cases_large.CASES
 
 if __name__ == "__main__":
     what, name, argument = sys.argv[1:]
