@@ -108,8 +108,7 @@ OPAQUE = {
 def test_a_backward_that_is_not_differentiable_is_never_a_silent_zero(name):
     f = opaque_sine(OPAQUE[name])
     close(jax.grad(f)(X), np.cos(X) + 2 * X)
-    with pytest.raises(NO_DERIVATIVE, match=r"order 1.*jvp.*SineBackward"):
-        jax.block_until_ready(jax.jvp(f, (X,), (X,)))
+    close(jax.jvp(f, (X,), (X,))[1], (np.cos(X) + 2 * X) @ X)
     for second in (jax.jit(jax.hessian(f)), jax.grad(lambda x: jax.grad(f)(x).sum())):
         with pytest.raises(NO_DERIVATIVE, match=r"order 2.*SineBackward"):
             jax.block_until_ready(second(X))
@@ -176,8 +175,7 @@ def test_a_centred_result_does_not_hide_an_opaque_backward():
         backward = staticmethod(OPAQUE["detached"])
 
     f = torch2jax(lambda x: (y := Sine.apply(x)) - y.roll(1))
-    with pytest.raises(NO_DERIVATIVE, match="SineBackward"):
-        jax.block_until_ready(jax.jvp(f, (X,), (X,)))
+    close(jax.jvp(f, (X,), (X,))[1], np.cos(X) * X - np.roll(np.cos(X) * X, 1))
 
 
 @pytest.mark.parametrize("scale", [0.1, 1, 30])
@@ -217,8 +215,7 @@ sine.register_autograd(
 def test_forward_mode_does_not_drop_a_custom_operators_tangent():
     f = torch2jax(lambda x: (sine(x) * x).sum())
     close(jax.grad(f)(X), np.cos(X) * X + np.sin(X))
-    with pytest.raises(NO_DERIVATIVE, match=r"order 1.*slope"):
-        jax.block_until_ready(jax.jvp(f, (X,), (X,)))
+    close(jax.jvp(f, (X,), (X,))[1], (np.cos(X) * X + np.sin(X)) @ X)
 
 
 def test_forward_mode_of_a_checkpointed_compiled_function():

@@ -79,5 +79,6 @@ def test_forward_mode_through_a_sparse_tensor_is_no_silent_zero():
 
     f, values = torch2jax(fn), normal(2)
     close(jax.grad(f)(values), np.full(2, 2.0))
+    close(jax.jvp(f, (values,), (values,))[1], 2 * values.sum())
     with pytest.raises((NotImplementedError, *XLA_ERRORS), match=r"Sparse.* not itself"):
-        jax.block_until_ready(jax.jvp(f, (values,), (values,)))
+        jax.block_until_ready(jax.hessian(lambda v: f(v) ** 2)(values))

@@ -1,52 +1,82 @@
 """Evaluates a task: its program, and the keeping or claiming of a graph around it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from .._devices.placement import CPU
+from .._modes import randomness
 from .._observe.learned import learned
 from .._program.operand import ROWS, factor_sizes
 from .._program.program import Derivative
 from .._program.task import Task
 from ..errors import ContractError, MissingDerivative
+from . import lean, repeats
 from .autograd import tapes
 from .autograd.graph import Graph
+from .autograd.tapes import Queue
 from .context import RunContext
 from .evaluate import evaluate, lacks_derivative
+from .recording import Recorder
+from .statistics import Recomputation, of_task
 
-
-class Queue(NamedTuple):
-    """Where XLA runs a call. A graph cannot leave it: autograd stays on the forward's stream."""
-
-    platform: str
-    ordinal: int
-    stream: int
-
-    @property
-    def device(self) -> torch.device:
-        return CPU if self.platform == "cpu" else torch.device(self.platform, self.ordinal)
-
-
-def fast_function(task: Task, owner: str, queue: Queue) -> Callable[..., list[Tensor]] | None:
-    """`run_task` as a function of the input tensors, for a task that needs none of the modes."""
-    return None
+Claim = tuple[tapes.Tape | Recomputation, int]  # What `tapes.claim` returns.
 
 
 def run_task(
-    task: Task, operands: list[Tensor], context: RunContext, queue: Queue, owner: str
+    task: Task,
+    operands: list[Tensor],
+    context: RunContext,
+    queue: Queue,
+    owner: str,
+    claim: Claim | None = None,
 ) -> list[Tensor]:
-    """A tensor for each of `task.outputs`. `owner` labels a new tape, for `tapes.drop_all`."""
-    program = task.program
+    """A tensor for each of `task.outputs`. `owner` labels a new tape, for `tapes.drop_all`.
+
+    `claim` is given if the task's ticket has been handed in already.
+    """
+    try:
+        return _run_once(task, operands, context, queue, owner, claim)
+    except repeats.OUT_OF_MEMORY as error:
+        if not repeats.make_room(task.signature, queue, error):
+            raise
+    # Only now is the error gone, and with its frames the tensors that the first attempt made.
+    claim = (Recomputation.OUT_OF_MEMORY, 0) if task.replay else None
+    return _run_once(task, operands, context, queue, owner, claim)
+
+
+def fast_function(task: Task, owner: str, queue: Queue) -> Callable[..., list[Tensor]] | None:
+    """`run_task` as a function of the input tensors, for a task that has run and needs no lock."""
+
+    def general(operands: Sequence[Tensor], claim: Claim | None = None) -> list[Tensor]:
+        try:
+            return run_task(task, list(operands), RunContext(queue.device), queue, owner, claim)
+        finally:
+            randomness.take_latest()
+
+    return lean.function_for(task, owner, queue, general)
+
+
+def _run_once(
+    task: Task,
+    operands: list[Tensor],
+    context: RunContext,
+    queue: Queue,
+    owner: str,
+    claim: Claim | None,
+) -> list[Tensor]:
+    program, graph = task.program, None
+    if isinstance(program, Derivative):
+        if task.replay:
+            claim, operands = claim or tapes.claim(queue, operands[-1]), operands[:-1]
+        found = _graph_for(task, program, operands, claim)
+        if isinstance(found, Graph):
+            graph = found
+        else:
+            repeats.note_recomputation(task, found)
     try:
         if task.record:
             return _record(task, operands, context, queue, owner)
-        if task.replay and isinstance(program, Derivative):
-            outputs = evaluate(program, operands[:-1], context, _claim(program, operands, queue))
-        else:
-            outputs = evaluate(program, operands, context)
+        outputs = evaluate(program, operands, context, graph)
     except (RuntimeError, MissingDerivative) as error:
         if not lacks_derivative(error):
             raise
@@ -62,30 +92,40 @@ def _record(
     task: Task, operands: list[Tensor], context: RunContext, queue: Queue, owner: str
 ) -> list[Tensor]:
     program, known = task.program, learned[task.signature]
-    sizes = factor_sizes(program.inputs, operands)
+    sizes = factor_sizes(program.inputs, operands) if any(program.ticket.factors) else {}
     shape = program.ticket.local_shape(sizes)
-    keep, deeper = known.policy.keep_graph, context.with_passes(1)
-    graph = Graph(task.record, compiled=known.policy.compiled)
-    outputs = graph.record(lambda xs: evaluate(program, xs, deeper), operands, portable=keep)
-    serial = -1
+    keep = known.policy.keep_graph
+    recorder = Recorder(evaluate, program, task.record, context.with_passes(1))
+    graph, outputs = recorder.record(operands, portable=keep)
+    serial = tapes.NO_TAPE
     if keep:
-        nbytes = graph.nbytes(except_in=known.policy.closed_over)
-        serial = tapes.keep(queue, tapes.Tape(graph, program, shape, owner, nbytes))
+        nbytes = graph.nbytes(except_in=(*known.policy.closed_over, *operands))
+        serial = tapes.keep(tapes.Tape(graph, program, shape, owner, queue, nbytes))
+        counts = of_task[task]
+        counts.graphs_kept, counts.bytes_kept = counts.graphs_kept + 1, nbytes
+        lean.note_graph(task, graph, nbytes)
     ticket = tapes.make_ticket(serial, shape, sizes.get(ROWS, 0))
     return [*(outputs[j].detach() for j in task.kept), ticket.to(context.device, non_blocking=True)]
 
 
-def _claim(program: Derivative, operands: Sequence[Tensor], queue: Queue) -> Graph | None:
+def _graph_for(
+    task: Task, program: Derivative, operands: Sequence[Tensor], claim: Claim | None
+) -> Graph | Recomputation:
     """The forward call's graph, if it is still there and will do for this derivative."""
-    tape, forward_rows = tapes.claim(queue, operands[-1])
+    if claim is None:
+        is_mapped = program.order == 1 and program.levels and not task.record
+        return Recomputation.OTHER_BATCH if is_mapped else Recomputation.HIGHER_ORDER
+    tape, forward_rows = claim
     if forward_rows:
         _require_same_shards(program, forward_rows, factor_sizes(program.inputs, operands))
     policy = learned[program.signature].policy
-    if tape is None or policy.observe or tape.program != program.primal:
-        return None
-    if program.passes > 1 and not policy.graph_serves_any_order:
-        return None
-    return tape.graph if set(program.wrt) <= set(tape.graph.wrt) else None
+    if policy.observe or (program.passes > 1 and not policy.graph_serves_any_order):
+        return Recomputation.HIGHER_ORDER
+    if isinstance(tape, Recomputation):
+        return tape
+    if tape.program != program.primal or not set(program.wrt) <= set(tape.graph.wrt):
+        return Recomputation.OTHER_BATCH
+    return tape.graph if isinstance(tape.graph, Graph) else Graph.between(*tape.graph)
 
 
 def _require_same_shards(program: Derivative, forward_rows: int, sizes: dict[str, int]) -> None:

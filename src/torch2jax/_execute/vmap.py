@@ -1,5 +1,7 @@
 """Runs a function over the axes that `jax.vmap` added, inside one call from XLA."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +10,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._base.dtypes import is_inexact
-from .._base.options import LEADING_AXIS_METHODS, LOOP_METHODS
+from .._base.options import LEADING_AXIS_METHODS
+from .._compat import autograd_api
 from .._observe.learned import learned
 from .._program.program import Level, axes_of
 from .._program.signature import Signature
 from ..errors import ContractError
-from . import failures
+from . import failures, loops
 from .context import RunContext
 from .invoke import invoke
+from .repeats import OUT_OF_MEMORY
+from .statistics import Mapping, Method, rows_key, statistics
 
 Mapped = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -38,12 +43,9 @@ def arrange(tensor: Tensor, have: list[int], want: list[int], sizes: Sequence[in
 
 
 def vectorised(function: Mapped, levels: Sequence[Level], operands: Sequence[Tensor]) -> list:
-    def flat(*tensors: Tensor) -> Any:
-        return tuple(function(tensors))
-
     for level in reversed(levels):
-        flat = torch.vmap(flat, in_dims=tuple(0 if m else None for m in level.mask))
-    return list(flat(*operands))
+        function = functools.partial(autograd_api.vmapped, function, level.mask)
+    return list(function(operands))
 
 
 def looped(function: Mapped, levels: Sequence[Level], operands: Sequence[Tensor]) -> list:
@@ -56,48 +58,54 @@ def looped(function: Mapped, levels: Sequence[Level], operands: Sequence[Tensor]
     return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-def vectorised_else_looped(
-    signature: Signature, key: Any, fast: Callable[[], list], slow: Callable[[], list]
-) -> list:
-    """Tries `fast`, and remembers under `key` if only `slow` works."""
-    known = learned[signature]
-    if key in known.must_loop or signature.function.options.vmap_method in LOOP_METHODS:
-        return slow()
-    try:
-        return fast()
-    except Exception:  # torch.vmap has many ways to refuse. A real fault recurs in the loop.
-        pass
-    failed_before = known.failed_calls
-    results = slow()
-    if known.failed_calls == failed_before:  # Otherwise one row's data was to blame.
-        known.must_loop.add(key)
-    return results
-
-
 def run_batched(
     signature: Signature, levels: tuple[Level, ...], operands: Sequence[Tensor], context: RunContext
 ) -> list[Tensor]:
     """The user's function, mapped over `levels`."""
+    key = rows_key(levels, context.passes > 0)
     if signature.function.options.vmap_method in LEADING_AXIS_METHODS:
+        statistics[signature].mappings[key] = Mapping(Method.LEADING_AXES)
         return _with_leading_axes(signature, levels, operands, context)
 
     def loop() -> list[Tensor]:
         return looped(lambda row: _one_row(signature, row, context), levels, operands)
 
     def together() -> list[Tensor]:
-        if _can_fold(signature, levels):
+        if folds:
             return _folded(signature, levels, operands, context)
-        if context.looped:
-            return loop()
         inside = context._replace(vectorised=True)
         return vectorised(lambda row: _all_rows(signature, row, inside), levels, operands)
 
-    if learned[signature].policy.loop_always:
-        return loop()
-    return vectorised_else_looped(signature, levels, together, loop)
+    folds, policy = _can_fold(signature, levels), learned[signature].policy
+    if context.looped and not folds:
+        return loop()  # The derivative that asked for this says why.
+    choice = loops.Choice(
+        signature,
+        key,
+        rows=math.prod(local_sizes(levels, operands)),
+        remedy=functools.partial(remedy_for_rows, signature, levels),
+        method=Method.FOLDED if folds else Method.VECTORISED,
+    )
+    reason = policy.loop_always or (None if folds else _reason_to_loop(signature, context))
+    return choice.loop(loop, reason) if reason else choice.run(together, loop)
 
 
-class _Failures(TorchFunctionMode):
+def remedy_for_rows(signature: Signature, levels: tuple[Level, ...]) -> str:
+    """What would spare the function a call for each row, if anything would."""
+    inputs, policy = signature.inputs, learned[signature].policy
+    if policy.loop_always or signature.mixes_rows or (inputs.is_seeded and policy.may_draw):
+        return "If the function can take a whole batch, call it on one in place of vmap."
+    if any(level.mask[i] for level in levels for i in inputs.parameters):
+        return ""  # Each row has weights of its own, so the rows cannot be one batch.
+    if inputs.rows_from is not None:
+        return "batch_axes only helps if every mapped argument has an axis in it."
+    return (
+        "If the function takes a batch and treats its rows independently, pass batch_axes=0, and "
+        "the mapped axis will join that batch."
+    )
+
+
+class Failures(TorchFunctionMode):
     """Notices an operator's error even if the function catches it.
 
     Such a function would take its `except` branch for every row, when one row was at fault.
@@ -106,13 +114,13 @@ class _Failures(TorchFunctionMode):
     when no input requires a gradient, and inside `torch.vmap` none appears to.
     """
 
-    seen = False
+    seen: type[Exception] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return func(*args, **(kwargs or {}))
-        except Exception:
-            self.seen = True
+        except Exception as error:
+            self.seen = type(error)
             raise
 
 
@@ -120,13 +128,16 @@ def _all_rows(
     signature: Signature, operands: Sequence[Tensor], context: RunContext
 ) -> list[Tensor]:
     """The run inside `torch.vmap`. It raises where rows would not get what they get alone."""
-    if not _reason_to_loop(signature, context):
-        with _Failures() as failed:
-            results = invoke(signature, operands, context)
-        # If that was the first call, it was observed, and the policy has only now been decided.
-        if not (failed.seen or _reason_to_loop(signature, context)):
-            return results
-    raise NotImplementedError("These rows need a call each.")
+    with Failures() as failed:
+        results = invoke(signature, operands, context)
+    if failed.seen and issubclass(failed.seen, OUT_OF_MEMORY):
+        raise failed.seen("The function caught this error.")
+    # If that was the first call, it was observed, and the policy has only now been decided.
+    if reason := _reason_to_loop(signature, context):
+        raise loops.NeedsLoop(reason)
+    if failed.seen:
+        raise loops.NeedsLoop(f"it catches a {failed.seen.__name__}, which may be only one row's")
+    return results
 
 
 def _reason_to_loop(signature: Signature, context: RunContext) -> str | None:
@@ -156,7 +167,7 @@ def _one_row(signature: Signature, operands: Sequence[Tensor], context: RunConte
 def _can_fold(signature: Signature, levels: tuple[Level, ...]) -> bool:
     """Whether the mapped axes can join the rows that `batch_axes` says are independent."""
     inputs = signature.inputs
-    if inputs.rows_from is None or signature.state_count:
+    if inputs.rows_from is None or signature.mixes_rows:
         return False
     if inputs.is_seeded and learned[signature].policy.may_draw:
         return False  # Each mapped row must draw what it would draw alone.

@@ -12,8 +12,17 @@ from torch import Tensor
 
 from ..._compat import torch_api
 from ...errors import MissingDerivative
+from . import dataflow
 
 Gradients = Sequence[Tensor | None]
+_NONLINEAR_HOOK = (
+    "A hook changes a gradient in a way that is not linear or that autograd cannot follow, as "
+    "clipping does, so the backward pass defines no forward mode. Clip the gradient in JAX instead."
+)
+
+
+class NotLinear(MissingDerivative):
+    """A backward pass is not linear in its cotangents, so it is the transpose of nothing."""
 
 
 def nodes_between(starts: Iterable[Any], stops: Iterable[Any]) -> set[Any]:
@@ -45,12 +54,12 @@ def irregular(likes: Sequence[Tensor]) -> list[Tensor]:
 
 @contextlib.contextmanager
 def checked(
-    nodes: Iterable[Any], transposing: bool, on_constant: Callable[[str], None] | None
+    nodes: Iterable[Any], transposing: bool, on_constant: Callable[[str], None] | None, traced: bool
 ) -> Iterator[None]:
     """Checks the backward pass that runs inside, which must create a graph.
 
     With `transposing` each backward must be linear. `on_constant` gets the name of a backward that
-    does not depend on its forward's inputs.
+    does not depend on its forward's inputs. `traced` says that the tensors have no data.
     """
 
     def hook_for(node: Any) -> Callable[[Gradients, Gradients], None]:
@@ -62,8 +71,11 @@ def checked(
             _require_graph(node, made)
             made = [t for t in made if t.requires_grad]
             if made and torch_api.is_python_node(node):
-                if transposing:
-                    _require_linear(node, made, given)
+                if transposing and not _is_linear(made, given, traced):
+                    raise NotLinear(
+                        f"{node.name()} is not linear in the gradient that it receives, so it "
+                        "defines no forward mode. Give the Function a jvp method."
+                    )
                 if on_constant and not _depends_on_inputs(node, made, given):
                     on_constant(node.name())
 
@@ -87,21 +99,71 @@ def _require_graph(node: Any, made: Sequence[Tensor]) -> None:
             raise MissingDerivative(f"{node.name()} is not itself differentiable. {remedy}")
 
 
-def _require_linear(node: Any, made: Sequence[Tensor], given: Sequence[Tensor]) -> None:
+def require_linear_hooks(
+    backward: Callable[[Sequence[Tensor]], list[Tensor]],
+    probes: Sequence[Tensor],
+    pulled: Sequence[Tensor],
+    traced: bool,
+) -> None:
+    """Checks a whole backward pass B, which has made `pulled` of `probes`.
+
+    A hook has no node to check. But a linear B has B(-2u) = -2B(u), and without rounding errors,
+    which shows a hook that clips even one element.
+    """
+    if not _is_linear(pulled, probes, traced):
+        raise NotLinear(_NONLINEAR_HOOK)
+    if traced:
+        return
+    doubled = backward([-2 * probe.detach() for probe in probes])
+    for once, twice in zip(pulled, doubled, strict=True):
+        if once.numel():
+            error = (twice + 2 * once.detach()).abs().nan_to_num(0, 0).max()
+            scale = twice.abs().nan_to_num(0, 0).max()
+            # A GPU may add in another order each time.
+            if error > min(256 * torch.finfo(once.dtype).eps, 0.02) * scale:
+                raise NotLinear(_NONLINEAR_HOOK)
+
+
+def _is_linear(made: Sequence[Tensor], given: Sequence[Tensor], traced: bool) -> bool:
     """A linear map B has <B(g), r> = <g, B'(r)>. One that clips or normalises does not."""
     if any(t.layout != torch.strided or t.is_complex() for t in (*made, *given)):
-        return
-    signs = [t.detach().sign() for t in made]
-    pulled = torch.autograd.grad(made, given, signs, retain_graph=True, allow_unused=True)
+        return True
+    roots = [t for t in made if t.requires_grad]
+
+    def transposed(seeds: Sequence[Tensor]) -> Gradients:
+        if not roots:
+            return [None] * len(given)
+        return torch.autograd.grad(roots, given, seeds, retain_graph=True, allow_unused=True)
+
+    if traced:
+        if len(roots) == len(made) and _ignores(given, roots, transposed):
+            return True
+        raise RuntimeError("Only data can show whether this backward pass is linear.")
+    pulled = transposed([t.detach().sign() for t in roots])
     terms = [g.detach().double() * p for g, p in zip(given, pulled, strict=True) if p is not None]
     terms += [-t.detach().double().abs() for t in made]
     error, scale = (sum(float(f(t).sum()) for t in terms) for f in (torch.positive, torch.abs))
     noise = sum(torch.finfo(g.dtype).eps * float(g.detach().double().abs().sum()) for g in given)
-    if abs(error) > 0.03 * scale + 4 * noise:  # bfloat16 must pass.
-        raise MissingDerivative(
-            f"{node.name()} is not linear in the gradient that it receives, so it defines no "
-            "forward mode. Give the Function a jvp method."
-        )
+    return not abs(error) > 0.03 * scale + 4 * noise  # bfloat16 must pass, and so must NaN.
+
+
+def _ignores(
+    given: Sequence[Tensor], made: Sequence[Tensor], transposed: Callable[..., Gradients]
+) -> bool:
+    """The test without data: the transpose of a linear B reads nothing that depends on g.
+
+    Of the values that B has computed, those that depend on g are the ones whose history says so.
+    """
+    starts = {t.grad_fn or torch.autograd.graph.get_gradient_edge(t).node for t in given}
+
+    def depends(tensor: Tensor) -> bool:
+        is_given = any(tensor is t for t in given)
+        return is_given or bool(starts & nodes_between([tensor.grad_fn], starts))
+
+    seeds = [torch.ones_like(t) for t in made]
+    with dataflow.Reads(depends) as reads:
+        transposed(seeds)
+    return not reads.found
 
 
 def _depends_on_inputs(node: Any, made: Sequence[Tensor], given: Sequence[Tensor]) -> bool:

@@ -2,76 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge
 
-from ..._compat import torch_api
+from ..._compat import autograd_api, torch_api
 from ..._modes import randomness
 from . import checks
+from .saved import SavedTensors
 
-_CHEAP_TO_COPY = 64 * 1024
-_BOOKKEEPING_BYTES = 1024  # A rough charge for each saved tensor's node and Python objects.
-
-
-class _InputView(NamedTuple):
-    """A saved tensor that lies in an input, as a recipe to find it in the next call's input."""
-
-    input: int
-    dtype: torch.dtype
-    geometry: tuple[Any, ...]
-    conj: bool
-    neg: bool
-
-
-class _Saved:
-    """The hooks that keep input buffers out of a graph. The graph refers to this, not back."""
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.inputs: Sequence[Tensor] | None = inputs
-        self._indices = {torch_api.storage_id(t): i for i, t in enumerate(inputs)}
-        self._sizes: dict[int, int] = {}
-        self._count = 1
-
-    def nbytes(self, except_in: Sequence[Tensor]) -> int:
-        free = set(map(torch_api.storage_id, except_in))
-        held = sum(size for storage, size in self._sizes.items() if storage not in free)
-        return held + self._count * _BOOKKEEPING_BYTES
-
-    def hooks(self, compiled: bool) -> saved_tensors_hooks:
-        pack = torch.compiler.disable(self.pack) if compiled else self.pack
-        return saved_tensors_hooks(pack, self.unpack)
-
-    def pack(self, t: Tensor) -> Any:
-        self._count += 1
-        storage = torch_api.storage_id(t)
-        index = self._indices.get(storage)
-        if index is not None:
-            geometry = t.shape, t.stride(), t.storage_offset()
-            return _InputView(index, t.dtype, geometry, t.is_conj(), t.is_neg())
-        if (memory := torch_api.storage_of(t)) is not None:
-            self._sizes[storage] = memory.nbytes()
-        return t.detach(), torch_api.version(t)
-
-    def unpack(self, packed: Any) -> Tensor:
-        if type(packed) is not _InputView:
-            tensor, version = packed
-            if torch_api.version(tensor) != version:  # Hooks turn off torch's own check.
-                raise RuntimeError(
-                    f"A tensor of shape {tuple(tensor.shape)} that the gradient needs was modified "
-                    "by an in-place operation after it was saved. Use the out-of-place form."
-                )
-            return tensor
-        if self.inputs is None:
-            raise RuntimeError("This graph belongs to a torch2jax call that has ended.")
-        base = self.inputs[packed.input]
-        if base.dtype != packed.dtype:
-            base = base.new_empty(0, dtype=packed.dtype).set_(base.untyped_storage())
-        view = base.as_strided(*packed.geometry)
-        view = view.conj() if packed.conj else view
-        return torch_api.lazily_negated(view) if packed.neg else view
+# Rough charges for what is not a tensor's data: C++ objects, and the Python objects of the hooks.
+_GRAPH_BYTES = 2048
+_NODE_BYTES = 640
+_SAVED_TENSOR_BYTES = 640
 
 
 class Graph:
@@ -80,11 +25,18 @@ class Graph:
     `pull` and `push` follow JAX's conventions: its cotangents are the conjugates of torch's.
     """
 
-    def __init__(self, wrt: Sequence[int], compiled: bool = False) -> None:
-        """`compiled` says that `torch.compile` may be at work, and would trace the hooks."""
-        self.wrt, self._compiled = wrt, compiled
-        self._saved: _Saved | None = None
+    def __init__(self, wrt: Sequence[int], compiled: bool = False, traced: bool = False) -> None:
+        """`compiled` says that `torch.compile` may be at work, and would trace the hooks.
+
+        `traced` says that the tensors have no data, so that no check can read them.
+        """
+        self.wrt, self._compiled, self._traced = wrt, compiled, traced
+        self._saved: SavedTensors | None = None
+        self._draws: Any = None
         self.on_constant: Callable[[str], None] | None = None  # See `checks.checked`.
+        self.may_have_hooks = False  # On its tensors or nodes. They can change a gradient.
+        self.opaque_nodes: list[Any] = []
+        self.node_count = 0
 
     def record(
         self, run: Callable[[list[Tensor]], list[Tensor]], inputs: Sequence[Tensor], portable: bool
@@ -98,9 +50,9 @@ class Graph:
                 leaves.append(tensor)
             # A node of its own makes this a partial derivative, even if inputs share a history.
             tracked[i] = tensor.view_as(tensor)
-        self._entries = {i: _edge(tracked[i]) for i in self.wrt}
-        self._input_types = {i: _type(inputs[i]) for i in self.wrt}
-        saved = self._saved = _Saved(inputs) if portable else None
+        self._note_inputs(tracked, _edge)
+        saved = self._saved = SavedTensors(inputs) if portable else None
+        hooks_before = autograd_api.hooks_made()
         try:
             with saved.hooks(self._compiled) if saved else contextlib.nullcontext():
                 outputs = run(tracked)
@@ -108,20 +60,50 @@ class Graph:
             self._draws = randomness.take_latest()
             if saved:
                 saved.inputs = None
-        self._output_types = [_type(t) for t in outputs]
-        self._exits = [_edge(t.view_as(t)) if t.requires_grad else None for t in outputs]
+        self.may_have_hooks = autograd_api.hooks_made() != hooks_before
+        self._note_outputs(outputs)
         if portable:
             # The graph refers to its leaves, which must not go on pointing at XLA's buffers.
             for leaf in leaves:
                 leaf.data = leaf.new_empty(0)
         return outputs
 
+    @classmethod
+    def between(
+        cls, wrt: Sequence[int], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> "Graph":
+        """The graph of a run that has been made already, on inputs that are torch's own."""
+        graph = cls(wrt)
+        graph._note_inputs(inputs, torch.autograd.graph.get_gradient_edge)
+        graph._note_outputs(outputs)
+        return graph
+
+    def _note_inputs(self, inputs: Sequence[Tensor], edge: Callable[[Tensor], Any]) -> None:
+        self.entries = {i: edge(inputs[i]) for i in self.wrt}
+        self._input_types = {i: _type(inputs[i]) for i in self.wrt}
+
+    def _note_outputs(self, outputs: Sequence[Tensor]) -> None:
+        self.output_types = [_type(t) for t in outputs]
+        self.exits = [_edge(t.view_as(t)) if t.requires_grad else None for t in outputs]
+        nodes = self._nodes()
+        self.node_count = len(nodes)
+        self.opaque_nodes = list(filter(checks.is_opaque, nodes))
+        self.reaches_an_input = any(edge.node in nodes for edge in self.entries.values())
+
+    def _nodes(self) -> set[Any]:
+        exits = (edge.node for edge in self.exits if edge is not None)
+        return checks.nodes_between(exits, (edge.node for edge in self.entries.values()))
+
     @property
-    def is_empty(self) -> bool:
-        return not any(self._exits)
+    def functions(self) -> list[Any]:
+        """The nodes of `autograd.Function`s. Each is also its Function's `ctx`."""
+        return list(filter(torch_api.is_python_node, self.opaque_nodes))
 
     def nbytes(self, except_in: Sequence[Tensor]) -> int:
-        return self._saved.nbytes(except_in) if self._saved else 0
+        """What a portable graph keeps alive. The tensors `except_in` would live without it."""
+        assert self._saved is not None
+        objects = self.node_count * _NODE_BYTES + self._saved.count * _SAVED_TENSOR_BYTES
+        return _GRAPH_BYTES + objects + self._saved.nbytes(self.functions, except_in)
 
     @contextlib.contextmanager
     def attached(self, inputs: Sequence[Tensor]) -> Iterator[None]:
@@ -140,15 +122,15 @@ class Graph:
         self, outputs: Sequence[int], inputs: Sequence[int], create_graph: bool, reuse: bool
     ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """The map from cotangents of `outputs` to cotangents of `inputs`."""
-        if create_graph and self._suspects():
-            self._adjoint(outputs, inputs, transposing=False, higher=True)  # For its checks.
-        exits = [self._exits[j] for j in outputs]
-        entries = [self._entries[i] for i in inputs]
+        if create_graph and self.opaque_nodes:
+            self.adjoint(outputs, inputs, transposing=False, higher=True)  # For its checks.
+        exits = [self.exits[j] for j in outputs]
+        entries = [self.entries[i] for i in inputs]
         types = [self._input_types[i] for i in inputs]
 
         def apply(cotangents: Sequence[Tensor]) -> list[Tensor]:
-            # A hand-written backward may well write to its cotangent, which is XLA's.
-            if sum(t.nbytes for t in cotangents) <= _CHEAP_TO_COPY or self._suspects():
+            # A hand-written backward or a hook may well write to its cotangent, which is XLA's.
+            if self.opaque_nodes or self.may_have_hooks:
                 cotangents = [t.clone() for t in cotangents]
             seeds = [t.conj() for t in cotangents]
             results = _grad(exits, entries, seeds, types, create_graph, reuse)
@@ -164,34 +146,51 @@ class Graph:
         The backward pass u -> J'u is linear in u, so its own backward pass is t -> Jt. Unlike
         torch's forward mode, this is safe on several threads and nests to any depth.
         """
-        probes, pulled = self._adjoint(outputs, inputs, transposing=True, higher=create_graph)
+        probes, pulled = self.adjoint(outputs, inputs, transposing=True, higher=create_graph)
+        if self.may_have_hooks:
+            checks.require_linear_hooks(
+                lambda seeds: self._backward(outputs, inputs, seeds, create_graph=False),
+                probes,
+                pulled,
+                self._traced,
+            )
         roots = [t if t.requires_grad else None for t in pulled]
-        types = [self._output_types[j] for j in outputs]
+        types = [self.output_types[j] for j in outputs]
         return lambda tangents: _grad(roots, probes, tangents, types, create_graph, reuse)
 
-    def _adjoint(
+    def adjoint(
         self, outputs: Sequence[int], inputs: Sequence[int], transposing: bool, higher: bool
     ) -> tuple[list, list]:
         """Tensors u and J'u, joined by a graph."""
-        types = (self._output_types[j] for j in outputs)
-        probes, suspects = [torch.ones(shape, **rest) for shape, rest in types], self._suspects()
-        probes = [t.requires_grad_() for t in (checks.irregular(probes) if suspects else probes)]
-        with checks.checked(suspects, transposing, self.on_constant if higher else None):
-            pulled = _grad(
-                [self._exits[j] for j in outputs],
-                [self._entries[i] for i in inputs],
-                [probe.clone() for probe in probes],
-                [self._input_types[i] for i in inputs],
-                create_graph=True,
-                reuse=True,
-            )
-        return probes, pulled
+        probes = self.probes(outputs)
+        # Any node can lose the graph, once an opaque one has handed it a sparse gradient.
+        suspects = self._nodes() if self.opaque_nodes else ()
+        on_constant = self.on_constant if higher else None
+        with checks.checked(suspects, transposing, on_constant, self._traced):
+            return probes, self._backward(outputs, inputs, probes, create_graph=True)
 
-    def _suspects(self) -> set[Any]:
-        """Every node, if any of them is opaque."""
-        exits = (edge.node for edge in self._exits if edge is not None)
-        nodes = checks.nodes_between(exits, (edge.node for edge in self._entries.values()))
-        return nodes if any(map(checks.is_opaque, nodes)) else set()
+    def probes(self, outputs: Sequence[int]) -> list[Tensor]:
+        """Arbitrary cotangents of `outputs`, which require a gradient."""
+        probes = [torch.ones(self.output_types[j][0], **self.output_types[j][1]) for j in outputs]
+        if (self.opaque_nodes or self.may_have_hooks) and not self._traced:
+            probes = checks.irregular(probes)
+        return [t.requires_grad_() for t in probes]
+
+    def _backward(
+        self,
+        outputs: Sequence[int],
+        inputs: Sequence[int],
+        seeds: Sequence[Tensor],
+        create_graph: bool,
+    ) -> list[Tensor]:
+        return _grad(
+            [self.exits[j] for j in outputs],
+            [self.entries[i] for i in inputs],
+            [seed.clone() for seed in seeds],
+            [self._input_types[i] for i in inputs],
+            create_graph,
+            reuse=True,
+        )
 
 
 def _edge(view: Tensor) -> GradientEdge:

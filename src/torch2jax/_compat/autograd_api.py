@@ -1,0 +1,62 @@
+"""torch's private API for running autograd and `vmap` with little Python, and for watching them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import vmap as _vmap
+from torch.utils.hooks import RemovableHandle
+
+_C: Any = torch._C
+_run_backward = torch.autograd.Variable._execution_engine.run_backward
+
+# Goes up by one for each autograd node that this thread makes.
+nodes_made: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def hooks_made() -> int:
+    """Goes up whenever any thread registers a hook on a tensor, a node or a module."""
+    return RemovableHandle.next_id
+
+
+def gradients(
+    roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...], leaves: tuple[Tensor, ...], on_host: bool
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad` with `allow_unused`, less the Python that checks its arguments."""
+    if on_host:
+        return _run_backward(roots, seeds, False, False, leaves, True, False)
+    with torch.autograd.set_multithreading_enabled(False):  # Stay on this thread and its stream.
+        return _run_backward(roots, seeds, False, False, leaves, True, False)
+
+
+def in_function_forward() -> bool:
+    """Whether this thread is in the `forward` of an `autograd.Function`.
+
+    That switches off both modes of differentiation, whereas `no_grad` leaves forward mode on.
+    """
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_fresh_leaf(tensor: Tensor) -> bool:
+    """Whether a graph starts at `tensor`. A view made under `no_grad` only looks as if one did."""
+    return tensor.requires_grad and not tensor._is_view() and tensor.is_leaf
+
+
+def vmapped(
+    function: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    mask: Sequence[bool],
+    operands: Sequence[Tensor],
+) -> list[Tensor]:
+    """`torch.vmap` over axis 0 of the operands in `mask`, less the Python that handles trees."""
+    _vmap.lazy_load_decompositions()
+    functorch, size = _C._functorch, operands[mask.index(True)].shape[0]
+    level = functorch._vmap_increment_nesting(size, "error")
+    try:
+        rows = [
+            functorch._add_batch_dim(tensor, 0, level) if is_mapped else tensor
+            for tensor, is_mapped in zip(operands, mask, strict=True)
+        ]
+        return [functorch._remove_batch_dim(t, level, size, 0) for t in function(rows)]
+    finally:
+        functorch._vmap_decrement_nesting()
