@@ -11,6 +11,7 @@ from .._base.trees import Branch
 from .._compat import jax_api
 from .._observe.learned import learned
 from .._primitive.call import call, seed_length
+from .._primitive.fused_sharding import run_on_auto_axes, undeclared_mesh
 from .._primitive.retention import Retained
 from .._primitive.sharding import find_layout, run_per_shard
 from .._program.function import Function
@@ -31,7 +32,8 @@ class Specialisation:
     ) -> None:
         avals = [jax.typeof(array) for array in arrays]
         rows = rows_axes(function, structure, avals)
-        layout = find_layout(function, structure, avals, rows)
+        mesh = undeclared_mesh(function, avals)
+        layout = find_layout(function, structure, avals, rows) if mesh is None else None
         words = None if key is None else seed_length(key)
         inputs = describe_inputs(function, examples, structure, avals, rows, layout, words)
         signature = self.signature = infer(inputs, examples, arrays, layout)
@@ -46,6 +48,8 @@ class Specialisation:
             program = self._plan.program
 
         def staged(*operands: Any) -> list[Any]:
+            if mesh is not None:
+                return run_on_auto_axes(mesh, functools.partial(call, program), *operands)
             if layout is None:
                 return call(program, *operands)
             return run_per_shard(layout, signature, functools.partial(call, program), *operands)

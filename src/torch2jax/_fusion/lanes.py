@@ -40,8 +40,21 @@ def lane_shapes(axes: Sequence[Axis], arrays: Sequence[Any]) -> tuple[tuple[int,
     return tuple(a.shape[sum(axis.inputs[i] for axis in axes) :] for i, a in enumerate(arrays))
 
 
-def mapped(function: Callable[..., Any], axes: Sequence[Axis]) -> Callable[..., Any]:
-    """`function` over all lanes. Each of its results has every axis."""
-    for axis in reversed(axes):
-        function = jax.vmap(function, tuple(0 if has else None for has in axis.inputs))
+def sizes_of(axes: Sequence[Axis], arrays: Sequence[Any]) -> list[int]:
+    """The number of lanes along each axis, on this shard."""
+    firsts = [axis.inputs.index(True) for axis in axes]
+    return [arrays[i].shape[sum(a.inputs[i] for a in axes[:k])] for k, i in enumerate(firsts)]
+
+
+def mapped(
+    function: Callable[..., Any], axes: Sequence[Axis], partial: Sequence[frozenset[int]]
+) -> Callable[..., Any]:
+    """`function` over all lanes.
+
+    It returns a pair. The first part gets every axis. The second is a list of arrays, each of which
+    gets only the axes that `partial` has for it.
+    """
+    for k in reversed(range(len(axes))):
+        in_axes = tuple(0 if has else None for has in axes[k].inputs)
+        function = jax.vmap(function, in_axes, (0, [0 if k in have else None for have in partial]))
     return function

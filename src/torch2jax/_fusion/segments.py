@@ -45,11 +45,17 @@ class Segment:
         return repr([(n.name, numbered((n.args, n.kwargs, n.outputs))) for n in self.nodes])
 
 
-def schedule(nodes: Sequence[Node]) -> list[Node | Segment]:
+def may_draw(node: Node) -> bool:
+    """An operator from outside torch may draw inside its kernel, where no trace sees."""
+    return node.ordinal is not None or node.foreign_ordinal is not None
+
+
+def schedule(nodes: Sequence[Node], has_key: bool) -> list[Node | Segment]:
     """The nodes in an order that they can run in, with those that lack a rule in segments.
 
     A node's stage counts the changes between XLA and torch on the longest path to it. Even stages
-    are XLA's. An operator that draws has a segment to itself, since it has a key of its own.
+    are XLA's. In a call that `has_key`, an operator that may draw has a segment to itself, so that
+    it draws the same whatever the rest of the graph is.
     """
     stage_of: dict[Value | None, int] = {}
     stages: dict[int, list[Node]] = collections.defaultdict(list)
@@ -66,15 +72,18 @@ def schedule(nodes: Sequence[Node]) -> list[Node | Segment]:
 
     steps: list[Node | Segment] = []
     for stage, members in sorted(stages.items()):
-        steps += map(Segment, _split_at_draws(members)) if stage % 2 else members
+        if stage % 2:
+            steps += map(Segment, _split_at_draws(members) if has_key else [members])
+        else:
+            steps += members
     return steps
 
 
 def _split_at_draws(nodes: Sequence[Node]) -> list[list[Node]]:
     groups: list[list[Node]] = [[]]
     for node in nodes:
-        if node.ordinal is None:
-            groups[-1].append(node)
-        else:
+        if may_draw(node):
             groups += [[node], []]
+        else:
+            groups[-1].append(node)
     return [group for group in groups if group]

@@ -1,5 +1,6 @@
 """Turns a task into a function of JAX arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +16,12 @@ from . import lanes
 from .capture import Captured
 from .constants import constant_for
 from .emit import Emitter
-from .graph import Value
+from .graph import Node, Value, find
 from .ops import cast
 from .outcomes import Outcome
 from .plan import Plan
-from .segments import Segment, schedule
+from .segments import Segment, may_draw, schedule
+from .sums import Sums, axes_of_values
 
 # Runs a segment on arrays, with a key if it draws.
 CallTorch = Callable[[Segment, list[Array], Array | None], list[Array]]
@@ -28,6 +30,15 @@ CallTorch = Callable[[Segment, list[Array], Array | None], list[Array]]
 class _Emitter(Emitter):
     def require(self, condition: Array) -> None:
         self._requirements.append(condition)
+
+    def key_for(self, node: Node) -> Array | None:
+        if self._key is None or node.foreign_ordinal is None:
+            return super().key_for(node)
+        return jax.random.fold_in(self._key, 2**31 + node.foreign_ordinal)
+
+    def succeeded(self) -> Array | None:
+        """Whether torch would have run without an error. None if nothing can fail."""
+        return functools.reduce(jnp.logical_and, self._requirements) if self._requirements else None
 
 
 class Translation:
@@ -41,7 +52,7 @@ class Translation:
             self._graph = plan.graph(Task(program, task.kept, task.record), shapes)
         else:  # Under `grad`, the forward call is often there only for its ticket.
             self._graph = Captured([], [], [], {}, {})
-        self._steps = schedule(self._graph.nodes)
+        self._steps = schedule(self._graph.nodes, task.signature.inputs.is_seeded)
 
     @property
     def outcome(self) -> Outcome:
@@ -52,21 +63,49 @@ class Translation:
     def __call__(self, *operands: Array) -> list[Array]:
         """Call this inside `torch_semantics()`. A ticket is of no use, and the new one is blank."""
         task, program = self._task, self._task.program
-        every_lane = lanes.mapped(self._lane, self._axes)
-        results = every_lane(*operands[: len(program.inputs)]) if task.kept else []
-        for position, j in enumerate(task.kept):
-            shared = tuple(k for k, axis in enumerate(self._axes) if not axis.outputs[j])
-            result = results[position].sum(shared) if shared else results[position]
-            results[position] = _narrowed(result, program.outputs[j].dtype)
+        results = self._every_lane(operands[: len(program.inputs)]) if task.kept else []
+        results = [_narrowed(x, t.dtype) for x, t in zip(results, task.outputs, strict=False)]
         if task.record:
             shape = program.ticket.local_shape(factor_sizes(program.inputs, operands))
             results.append(jnp.zeros(shape, np.int32))
         return results
 
-    def _lane(self, *operands: Array) -> list[Array]:
+    def _every_lane(self, operands: Sequence[Array]) -> list[Array]:
+        graph, axes = self._graph, self._axes
+        over = [
+            frozenset(k for k, a in enumerate(axes) if not a.outputs[j]) for j in self._task.kept
+        ]
+        if not any(over):
+            return lanes.mapped(lambda *xs: (self._lane(xs).outputs(), []), axes, [])(*operands)[0]
+
+        given = [
+            frozenset(k for k, a in enumerate(axes) if a.inputs[i]) for i in range(len(operands))
+        ]
+        seed = self._task.signature.inputs.seed_index
+        of_key = frozenset() if seed is None else given[seed]
+        varying = axes_of_values(self._steps, dict(zip(graph.inputs, given, strict=True)), of_key)
+        summed = [pair for pair in zip(find(graph.outputs, Value), over, strict=True) if pair[1]]
+        sums = Sums(graph, [s for s in self._steps if isinstance(s, Node)], varying, summed)
+
+        def lane(*arrays: Array) -> tuple[Any, list[Array]]:
+            emitter = self._lane(arrays)
+            whole = [None if k else x for x, k in zip(emitter.outputs(), over, strict=True)]
+            return (whole, emitter.succeeded()), [emitter.arrays[value] for value in sums.leaves]
+
+        leaf_axes = [varying[value] for value in sums.leaves]
+        (results, succeeded), leaves = lanes.mapped(lane, axes, leaf_axes)(*operands)
+        totals = iter(sums.totals(leaves, lanes.sizes_of(axes, operands)))
+        for position, shared in enumerate(over):
+            if shared:
+                results[position] = _nan_unless(succeeded, sorted(shared), next(totals))
+        return results
+
+    def _lane(self, operands: Sequence[Array]) -> _Emitter:
         signature = self._task.signature
         seed = signature.inputs.seed_index
-        key = None if seed is None or not self._draws else _key_from(operands[seed])
+        key = None
+        if seed is not None and any(map(may_draw, self._graph.nodes)):
+            key = _key_from(operands[seed])
         emitter = _Emitter(self._graph, operands, self._constants(operands), key)
         absorbs_failures = signature.function.options.on_error == "nan"
         for step in self._steps:
@@ -79,11 +118,7 @@ class Translation:
                 emitter.store(value, array)
             if absorbs_failures or any(node.is_check for node in step.nodes):
                 emitter.require(ran)
-        return emitter.outputs()
-
-    @property
-    def _draws(self) -> bool:
-        return any(node.ordinal is not None for node in self._graph.nodes)
+        return emitter
 
     def _constants(self, operands: Sequence[Array]) -> dict[Value, Array]:
         first = len(self._task.signature.inputs.operands)
@@ -105,6 +140,14 @@ def _key_from(seed: Array) -> Array:
     for i in range(2, len(words) - 1):
         key = jax.random.fold_in(key, words[i])
     return key
+
+
+def _nan_unless(succeeded: Array | None, over: Sequence[int], total: Array) -> Array:
+    """A sum over lanes has failed if any of them has."""
+    if succeeded is None:
+        return total
+    every = succeeded.all(over)
+    return jnp.where(jnp.expand_dims(every, range(every.ndim, total.ndim)), total, np.nan)
 
 
 def _narrowed(array: Array, dtype: Any) -> Array:

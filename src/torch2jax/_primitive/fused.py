@@ -111,7 +111,7 @@ def _call_torch(
     return bind(Task.of(Call(plan.lowered[description])), *arrays)
 
 
-def _signature(whole: Signature, segment: Segment, description: str, draws: bool) -> Signature:
+def _signature(whole: Signature, segment: Segment, description: str, has_key: bool) -> Signature:
     options = whole.function.options
     function = Function(
         segment,
@@ -127,7 +127,7 @@ def _signature(whole: Signature, segment: Segment, description: str, draws: bool
         for value in segment.inputs
     ]
     structure = trees.flatten_arguments(tuple(torch.empty(0) for _ in operands), {})[1]
-    if draws:
+    if has_key:
         operands.append(Operand(ArrayType.of((2,), torch.int32), Role.SEED, "rng", torch.int32))
     results = [ArrayType.of(value.shape, value.dtype) for value in segment.outputs]
     results.append(ArrayType.of((), torch.bool))
@@ -141,6 +141,7 @@ def _signature(whole: Signature, segment: Segment, description: str, draws: bool
         has_unconfirmed_empty_result=False,
         digest=hashlib.sha256((whole.digest + description).encode()).hexdigest(),
     )
+    draws = any(node.ordinal is not None for node in segment.nodes)
     seen = Observations(covers_every_path=True, draws=draws, creates_tensors=True)
     learned[signature].record(seen)
     retained_for(whole)[signature] = Retained(signature)

@@ -1,0 +1,199 @@
+"""Sums a graph's outputs over `vmap` lanes, without first making them for each lane.
+
+The gradient of a weight that the lanes share is the sum of each lane's. Making those would take the
+weight's memory once per lane, and would turn one matrix product into many thin ones. But the last
+operators of a backward pass are linear, so the sum moves up through them. It stops at an operator
+whose other operands have lanes too, and becomes a part of that operator's own contraction.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._base.dtypes import dtype_t2j, is_inexact
+from .._compat import torch_fx as compat
+from .emit import Emitter
+from .graph import Graph, Node, Value, find
+from .segments import Segment
+
+Axes = frozenset[int]  # Numbered from the outermost. An array has its axes first, in that order.
+
+_REARRANGEMENTS = (
+    *("t", "transpose.int", "permute", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze"),
+    *("squeeze.dim", "squeeze.dims", "select.int", "slice.Tensor", "clone", "alias", "detach"),
+)
+_SCALINGS = ("_to_copy", "neg", "mul.Scalar", "div.Scalar", "div.Tensor")
+# For each operator, the groups of parameters in which it is linear while the rest stay fixed.
+_PRODUCTS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "mv": ("self", "vec"),
+    "convolution_backward": ("grad_output",),
+    "embedding_dense_backward": ("grad_output",),
+}
+_LINEAR: dict[str, tuple[str, ...]] = {
+    **_PRODUCTS,
+    **dict.fromkeys((*_REARRANGEMENTS, *_SCALINGS, "sum", "sum.dim_IntList"), ("self",)),
+    **dict.fromkeys(("add.Tensor", "sub.Tensor", "where.self"), ("self other",)),
+    **dict.fromkeys(("cat", "stack"), ("tensors",)),
+    **dict.fromkeys(("select_backward", "slice_backward"), ("grad_output",)),
+    "mul.Tensor": ("self", "other"),
+}
+
+
+class _Step(NamedTuple):
+    """Computes the sum of `value`, which `node` makes, over the axes `over`."""
+
+    node: Node
+    value: Value
+    over: Axes
+    linear: list[Value]  # The operands in which the node is linear.
+    contracts: bool  # The other operands have some of those axes too.
+
+
+def axes_of_values(
+    steps: Sequence[Node | Segment], inputs: Mapping[Value, Axes], of_key: Axes
+) -> dict[Value, Axes]:
+    """The axes along which each value may differ."""
+    axes: dict[Value, Axes] = collections.defaultdict(frozenset, inputs)
+    for step in steps:
+        nodes = step.nodes if isinstance(step, Segment) else [step]
+        found = frozenset().union(*(axes[value] for node in nodes for value in node.operands))
+        if isinstance(step, Segment) or step.ordinal is not None:
+            found |= of_key
+        axes.update(dict.fromkeys(find([node.outputs for node in nodes], Value), found))
+    return axes
+
+
+class Sums:
+    """`wanted` pairs some outputs of `graph` with the axes to sum each over.
+
+    The caller computes `leaves` for each lane, and then asks for the `totals`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        nodes: Sequence[Node],
+        axes: Mapping[Value, Axes],
+        wanted: Sequence[tuple[Value, Axes]],
+    ) -> None:
+        self._axes, self._wanted = axes, wanted
+        self._steps: list[_Step] = []
+        uses = collections.Counter(graph.outputs)
+        uses.update(value for node in graph.nodes for value in node.operands)
+        # A value that something else reads is made for each lane anyway, so the sum stops there.
+        pending = {value: over for value, over in wanted if uses[value] == 1}
+        read = [value for value, _ in wanted]
+        for node in reversed(nodes):
+            for value in find(node.outputs, Value):
+                over = pending.get(value, frozenset()) & axes[value]
+                if over and (step := self._step_for(node, value, over)):
+                    self._steps.insert(0, step)
+                    read += node.operands
+                    if not step.contracts:
+                        pending |= {operand: over for operand in step.linear if uses[operand] == 1}
+        made = {step.value for step in self._steps}
+        self.leaves = [value for value in dict.fromkeys(read) if value not in made]
+
+    def totals(self, leaves: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
+        """Each has every axis that it is not summed over. `leaves` have only their own axes."""
+        arrays = dict(zip(self.leaves, leaves, strict=True))
+        sums: dict[Value, Array] = {}
+
+        def total(value: Value, over: Axes) -> Array:
+            have = sorted(self._axes[value])
+            array = sums.get(value)
+            if array is None:
+                array = arrays[value].sum([have.index(k) for k in over if k in have])
+            repeats = math.prod(sizes[k] for k in over if k not in have)
+            return array if repeats == 1 else array * repeats
+
+        for step in self._steps:
+            if step.contracts:
+                sums[step.value] = self._contracted(step, arrays, sizes)
+            else:
+                moved = {operand: total(operand, step.over) for operand in step.linear}
+                sums[step.value] = self._applied(step, arrays | moved)
+        every = frozenset(range(len(sizes)))
+        return [
+            _spread(total(value, over), self._axes[value] - over, every - over, sizes)
+            for value, over in self._wanted
+        ]
+
+    def _step_for(self, node: Node, value: Value, over: Axes) -> _Step | None:
+        named = compat.named_arguments(node.op, node.args, node.kwargs)
+        if named.get("scale_grad_by_freq"):  # Its counts are those of one lane.
+            return None
+        candidates = []
+        for group in map(str.split, _LINEAR.get(node.name, ())):
+            linear = find([named[name] for name in group], Value)
+            others = [operand for operand in node.operands if operand not in linear]
+            has_number = any(not isinstance(named[name], Value | list) for name in group)
+            is_square = len(linear) + len(others) < len(node.operands)  # As `x * x` is.
+            if not (has_number or is_square) and all(is_inexact(v.dtype) for v in (value, *linear)):
+                contracts = any(self._axes[operand] & over for operand in others)
+                candidates.append(_Step(node, value, over, linear, contracts))
+        if node.name not in _PRODUCTS:
+            candidates = [step for step in candidates if not step.contracts]
+        elif len(node.outputs) > 1:  # Its other outputs need the operands of each lane.
+            candidates = [step._replace(contracts=True) for step in candidates]
+        return min(candidates, key=lambda step: step.contracts, default=None)
+
+    def _applied(self, step: _Step, arrays: Mapping[Value, Array]) -> Array:
+        operands = step.node.operands
+        remaining = [self._axes[operand] - step.over for operand in operands]
+        function = _mapped(lambda *lane: _evaluate(step, lane), remaining)
+        return function(*(arrays[operand] for operand in operands))
+
+    def _contracted(
+        self, step: _Step, arrays: Mapping[Value, Array], sizes: Sequence[int]
+    ) -> Array:
+        """With f(a, c) linear in c, the sum of f(a_i, c_i) is the transpose of w -> f(a_i, .)' w.
+
+        JAX maps that with one w for all lanes, and transposes it into a single product.
+        """
+        (linear,), operands = step.linear, step.node.operands
+        others = [operand for operand in operands if operand is not linear]
+        every, kept = self._axes[step.value], self._axes[step.value] - step.over
+
+        def transposed(w: Array, _: Array, *fixed: Array) -> Array:
+            def product(c: Array) -> Array:
+                lane = dict(zip((linear, *others), (c, *fixed), strict=True))
+                return _evaluate(step, [lane[operand] for operand in operands])
+
+            return jax.vjp(product, _zeros(linear, []))[1](w)[0]
+
+        c = _spread(arrays[linear], self._axes[linear], every, sizes)
+        function = _mapped(transposed, [kept, every, *(self._axes[other] for other in others)])
+        w = _zeros(step.value, [sizes[k] for k in sorted(kept)])
+        return jax.vjp(lambda w: function(w, c, *map(arrays.__getitem__, others)), w)[1](c)[0]
+
+
+def _evaluate(step: _Step, operands: Sequence[Array]) -> Array:
+    """What the node requires of its operands is checked where the lanes are evaluated."""
+    emitter = Emitter(Graph(step.node.operands, [], [], {}), operands, {})
+    emitter.evaluate(step.node)
+    return emitter.arrays[step.value]
+
+
+def _mapped(function: Callable[..., Any], axes: Sequence[Axes]) -> Callable[..., Any]:
+    for k in sorted(frozenset().union(*axes), reverse=True):
+        function = jax.vmap(function, tuple(0 if k in have else None for have in axes))
+    return function
+
+
+def _spread(array: Array, have: Axes, want: Axes, sizes: Sequence[int]) -> Array:
+    if have == want:
+        return array
+    array = jnp.expand_dims(array, [i for i, k in enumerate(sorted(want)) if k not in have])
+    return jnp.broadcast_to(array, (*(sizes[k] for k in sorted(want)), *array.shape[len(want) :]))
+
+
+def _zeros(value: Value, leading: Sequence[int]) -> Array:
+    return jnp.zeros((*leading, *value.shape), dtype_t2j(value.dtype))
