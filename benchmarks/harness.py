@@ -13,6 +13,7 @@ import torch
 
 OURS, TORCH, PEER = "torch2jax", "plain torch", "wrap-torch2jax"
 JAX = "plain JAX"
+CALL, TORCHAX = "torch2jax, not fused", "torchax"
 BUFFER_CALLBACK, PURE_CALLBACK = "buffer_callback", "pure_callback"
 
 Step = Callable[[], Any]

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from harness import BUFFER_CALLBACK, JAX, OURS, PEER, PURE_CALLBACK, TORCH
+from harness import BUFFER_CALLBACK, CALL, JAX, OURS, PEER, PURE_CALLBACK, TORCH, TORCHAX
 
 COLOURS = {
     OURS: "#d1495b",
+    CALL: "#e8a0aa",
     TORCH: "#30343f",
+    TORCHAX: "#5b8c5a",
     JAX: "#6a4c93",
     PEER: "#00798c",
     BUFFER_CALLBACK: "#edae49",
