@@ -39,6 +39,9 @@ def peak(case: Case, contender: str) -> tuple[float, float]:
     make = case.contenders()[contender]
     if case.download:
         from transformers import GPT2LMHeadModel  # noqa: F401
+
+        if "LoRA" in case.title:
+            import peft  # noqa: F401
     libraries = resident()
     step = make()
     finished(step())
