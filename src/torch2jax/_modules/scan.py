@@ -164,9 +164,12 @@ class ScannedApply:
     def _gathered(self, weight: jax.Array) -> jax.Array:
         """With `batch_axes`, each call gathers its weights. This does it once for all of them."""
         sharding = jax.typeof(weight).sharding
-        if not self._gathers or not any(sharding.spec):
-            return weight
-        return jax.sharding.reshard(weight, NamedSharding(sharding.mesh, PartitionSpec()))
+        whole = NamedSharding(sharding.mesh, PartitionSpec())
+        if self._gathers and any(sharding.spec):
+            weight = jax.sharding.reshard(weight, whole)
+        if self._gathers and sharding.mesh.auto_axes:  # The type does not show these axes.
+            weight = jax.lax.with_sharding_constraint(weight, whole)
+        return weight
 
 
 def _ignoring_scanned(options: Options) -> Options:
