@@ -31,8 +31,11 @@ OPERATORS = [
 ]
 POINT = np.array([1e-3, -2e-3])
 POINTS = np.stack([POINT, 2 * POINT, -POINT])
-# Errors that say that torch has no such derivative. They are allowed; a wrong number is not.
+# Errors that say that torch has no such derivative.
 REFUSALS = ("cannot take the derivative", "output_padding is not supported", "is_coalesced")
+# Exactly these derivatives are refused, on this release of torch. Others have other samples.
+PINNED_TORCH = "2.13"
+REFUSED = {}
 GIVE_NAN = ("linalg.det", "masked.logaddexp")  # At higher orders, as they do in torch.
 
 
@@ -103,17 +106,20 @@ def test_operator(op, x64):
     size = lambda s: sum(t.numel() for t in _pytree.tree_leaves(s.input) if torch.is_tensor(t))
     samples = itertools.islice(op.sample_inputs("cpu", torch.float64, requires_grad=True), 40)
     samples = [sample for sample in samples if 2 < size(sample) < 700]
-    compared = 0
+    compared, refused = 0, set()
     for sample in samples[len(samples) // 3 :][:1] + samples[-1:]:
         for name, f, argument, expected in comparisons(on_a_plane(op, sample)):
             try:
                 actual = np.asarray(jax.jit(f)(argument))
             except XLA_ERRORS as error:
                 assert any(text in str(error) for text in REFUSALS), name
+                refused.add(name)
                 continue
             if not (op.full_name in GIVE_NAN and np.isnan(actual).any()):
                 assert agree(actual, expected, 3e-3 if name == "third order" else 2e-4), name
                 compared += 1
     jax.clear_caches()
+    if torch.__version__.startswith(f"{PINNED_TORCH}."):
+        assert sorted(refused) == sorted(REFUSED.get(op.full_name, ()))
     if not compared:
         pytest.skip("it has no small, smooth sample")

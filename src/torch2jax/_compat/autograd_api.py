@@ -15,9 +15,19 @@ _run_backward = torch.autograd.Variable._execution_engine.run_backward
 nodes_made: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
+_our_hooks = 0
+
+
 def hooks_made() -> int:
-    """Goes up whenever any thread registers a hook on a tensor, a node or a module."""
-    return RemovableHandle.next_id
+    """Changes whenever any thread registers a hook on a tensor, a node or a module."""
+    return RemovableHandle.next_id - _our_hooks
+
+
+def uncounted(handle: RemovableHandle) -> RemovableHandle:
+    """Leaves a hook that only watches out of `hooks_made`."""
+    global _our_hooks
+    _our_hooks += 1
+    return handle
 
 
 def gradients(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._compat import torch_api
+from ..._compat import autograd_api, torch_api
 from ...errors import MissingDerivative
 from . import dataflow
 
@@ -83,7 +83,7 @@ def checked(
 
     with contextlib.ExitStack() as hooks:
         for node in nodes:
-            hooks.enter_context(node.register_hook(hook_for(node)))
+            hooks.enter_context(autograd_api.uncounted(node.register_hook(hook_for(node))))
         yield
 
 

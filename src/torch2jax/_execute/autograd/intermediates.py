@@ -64,8 +64,8 @@ class Watch(TransparentMode):
 
         with contextlib.ExitStack() as hooks, self:
             for node in graph.functions:
-                hooks.enter_context(node.register_prehook(before))
-                hooks.enter_context(node.register_hook(after(node.name())))
+                hooks.enter_context(autograd_api.uncounted(node.register_prehook(before)))
+                hooks.enter_context(autograd_api.uncounted(node.register_hook(after(node.name()))))
             run_backward()
         return next(iter(faulty), None)
 
