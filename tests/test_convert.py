@@ -19,6 +19,7 @@ VIEWS = {
     "conjugate": lambda t: torch.complex(t, t).conj(),
     "negated": lambda t: torch.complex(t, t).conj().imag,
     "one negated": lambda t: torch.complex(t, t)[0, :1].conj().imag,
+    "one row": lambda t: t.view(1, 3, 4),
     "scalar": lambda t: t[1, 1],
     "empty": lambda t: t[:0],
     "requires grad": lambda t: t.requires_grad_() * 2,
@@ -45,6 +46,7 @@ def test_float8(via):
     close([array.astype("float32"), j2t(array, via=via).float()], [original.float()] * 2)
 
 
+@pytest.mark.host
 def test_when_memory_is_shared():
     array, original = normal(64), torch.ones(64)
     assert j2t(array).data_ptr() == array.unsafe_buffer_pointer()
@@ -76,8 +78,9 @@ def test_dtypes():
 
 
 def test_bad_input(devices):
-    with pytest.raises(TypeError, match="torch2jax"):
-        jax.jit(j2t)(jnp.ones(1))
+    for kind in (TypeError, RuntimeError):
+        with pytest.raises(kind, match="torch2jax"):
+            jax.jit(j2t)(jnp.ones(1))
     with pytest.raises(TypeError, match=r"must be a torch\.Tensor"):
         t2j(np.ones(1))
     with pytest.raises(ValueError, match="via must be"):

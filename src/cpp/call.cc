@@ -13,7 +13,7 @@ constexpr int kAttempts = 8;
 
 // Never released: handlers can run until the process ends.
 struct Hooks {
-  nb::handle refuse_computations, restore_computations, is_grad_enabled, adopt_thread_count;
+  nb::handle refuse_computations, restore_computations, is_grad_enabled, adopt_settings;
   nb::handle caller_state, pristine_state, gpu_scope, deliver_interrupt;
   std::vector<nb::handle> thread_settings;
   nb::handle enter, leave, run, resume, settle;  // The names of methods.
@@ -163,11 +163,9 @@ class ComputationsRefused {
   nb::object before_;
 };
 
-// `torch.set_num_threads` only reaches its own thread, and those that have not yet run torch.
-// Catching up empties one of torch's caches, so it is done once in each run of a program.
-void AdoptThreadCount(int64_t run_id) {
+void AdoptSettings(int64_t run_id) {
   thread_local std::optional<int64_t> latest_run;
-  if (std::exchange(latest_run, run_id) != run_id) hooks.adopt_thread_count();
+  if (std::exchange(latest_run, run_id) != run_id) hooks.adopt_settings();
 }
 
 }  // namespace
@@ -177,7 +175,7 @@ void SetCallHooks(nb::handle source) {
   hooks.refuse_computations = take("refuse_computations");
   hooks.restore_computations = take("restore_computations");
   hooks.is_grad_enabled = take("is_grad_enabled");
-  hooks.adopt_thread_count = take("adopt_thread_count");
+  hooks.adopt_settings = take("adopt_settings");
   hooks.caller_state = take("caller_state");
   hooks.pristine_state = take("pristine_state");
   hooks.gpu_scope = take("gpu_scope");
@@ -194,7 +192,7 @@ void SetCallHooks(nb::handle source) {
 std::optional<std::string> ServeCall(Frame frame, const registry::Entry& entry, bool xla_thread) {
   Call call(frame, entry);
   ComputationsRefused refused;
-  if (xla_thread) AdoptThreadCount(frame.run_id);
+  if (xla_thread) AdoptSettings(frame.run_id);
   return call.Serve();
 }
 

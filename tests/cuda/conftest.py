@@ -15,3 +15,16 @@ def gpus():
         return [(d, torch.device("cuda", d.local_hardware_id)) for d in usable[:count]]
 
     return take
+
+
+@pytest.fixture
+def two_gpus(gpus):
+    return gpus(2)
+
+
+@pytest.fixture
+def gpu(gpus):
+    """torch's name for one GPU, which is JAX's default device during the test."""
+    ((device, name),) = gpus(1)
+    with jax.default_device(device), torch.cuda.device(name):
+        yield name

@@ -16,14 +16,6 @@ from torch2jax import torch2jax
 pytestmark = pytest.mark.host  # They choose their devices themselves.
 
 
-@pytest.fixture
-def gpu(gpus):
-    """torch's name for one GPU, which is JAX's default device during the test."""
-    ((device, name),) = gpus(1)
-    with jax.default_device(device), torch.cuda.device(name):
-        yield name
-
-
 def stall():
     """Keeps the current stream busy for about 50 ms, while the host goes on."""
     torch.cuda._sleep(100_000_000)

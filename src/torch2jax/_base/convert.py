@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 
 from .._compat import jax_api
+from .._compat.call_state import is_inside_call
 from . import trees
 from .dtypes import dtype_j2t, dtype_t2j, held_as, narrowed, shared_dtype
 from .options import check_choice
 
 _VIA = ("dlpack", "cpu", "host")
+_ALIGNMENT = 16  # XLA's GPU kernels assume it.
 _BITS = {1: torch.uint8, 2: torch.int16}  # Carriers for dtypes that NumPy or DLPack lacks.
+
+
+class _NeedsValues(TypeError, RuntimeError):
+    """wrap-torch2jax raises a RuntimeError here, which programs written for it may catch."""
 
 
 def _is_exotic(dtype: torch.dtype) -> bool:
@@ -60,8 +66,8 @@ def _dense(tensor: Tensor, label: str) -> Tensor:
 def t2j(x: Tensor, via: str = "dlpack") -> jax.Array:
     """A JAX array with the values of tensor `x`, on the same device.
 
-    It may share memory with a contiguous `x`, so do not write to `x` afterwards. `via="cpu"` always
-    copies, through the host.
+    On the CPU it may share memory with a contiguous `x`, so do not write to `x` afterwards. On a
+    GPU it is a copy. `via="cpu"` always copies, through the host.
     """
     check_choice("via", via, _VIA)
     if via != "dlpack":
@@ -71,20 +77,61 @@ def t2j(x: Tensor, via: str = "dlpack") -> jax.Array:
         return jax.device_put(array, (matching or jax.local_devices(backend="cpu"))[0])
     dense = _dense(x, "t2j's argument")
     float8 = dense.dtype.is_floating_point and dense.itemsize == 1
-    # torch exports only from the current GPU.
-    with torch.cuda.device(dense.device if dense.is_cuda else -1), jax.ensure_compile_time_eval():
-        array = jax.dlpack.from_dlpack(dense.view(torch.uint8) if float8 else dense)
+    carrier = dense.view(torch.uint8) if float8 else dense
+    with jax.ensure_compile_time_eval():
+        # Older torch describes an axis of length 1 with a stride that JAX takes for another layout.
+        carrier = carrier.squeeze() if 1 in carrier.shape[:-1] else carrier
+        array = _from_gpu(carrier) if carrier.is_cuda else _from_host(carrier)
+        array = array if array.shape == dense.shape else array.reshape(dense.shape)
         return jax.lax.bitcast_convert_type(array, dtype_t2j(dense.dtype)) if float8 else array
+
+
+def _from_host(tensor: Tensor) -> jax.Array:
+    # To DLPack, pinned memory is another kind of device.
+    is_pinned = torch.cuda.is_initialized() and tensor.is_pinned()
+    return jax.dlpack.from_dlpack(tensor.clone() if is_pinned else tensor)
+
+
+# Sharing a GPU's memory is not safe in either direction. When its last reference goes, each
+# framework reuses a buffer without waiting for the other's kernels. So it is copied, and the stream
+# that could reuse the source waits for that copy. The host does not block.
+
+
+def _from_gpu(tensor: Tensor) -> jax.Array:
+    with torch.cuda.device(tensor.device):  # torch exports only from the current GPU.
+        if tensor.data_ptr() % _ALIGNMENT:
+            tensor = tensor.clone()
+        array = _copied(jax.dlpack.from_dlpack(tensor))
+        torch.from_dlpack(array)  # This makes torch's current stream wait for the array.
+        tensor.record_stream(torch.cuda.current_stream())  # It may have been made on another.
+    return array
+
+
+def _to_gpu(shared: Tensor) -> Tensor:
+    with torch.cuda.device(shared.device):
+        tensor = shared.clone()
+        if is_inside_call():  # This is inside a wrapped function.
+            torch.cuda.current_stream().synchronize()
+        else:
+            # XLA runs its programs in order, and this one waits for torch's current stream.
+            _from_gpu(torch.zeros((), dtype=torch.int32, device=shared.device))
+    return tensor
+
+
+@jax.jit
+def _copied(array: jax.Array) -> jax.Array:
+    return jnp.copy(array)
 
 
 def j2t(x: jax.Array, via: str = "dlpack") -> Tensor:
     """A tensor with the values of JAX array `x`, on the same device.
 
-    It shares memory with `x`, so clone it before writing to it. `via="cpu"` copies instead.
+    On the CPU it shares memory with `x`, so clone it before writing to it. On a GPU it is a copy.
+    `via="cpu"` always copies, through the host.
     """
     check_choice("via", via, _VIA)
     if isinstance(x, jax_api.Tracer):
-        raise TypeError(
+        raise _NeedsValues(
             "j2t needs values, but its argument is being traced by jit, grad or vmap. Wrap the "
             "torch code with torch2jax(fn) instead."
         )
@@ -101,10 +148,12 @@ def j2t(x: jax.Array, via: str = "dlpack") -> Tensor:
     if via != "dlpack":
         (device,) = x.devices()
         return to_tensor(x).to("cpu" if device.platform == "cpu" else device.local_hardware_id)
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        with jax.ensure_compile_time_eval():
-            return torch.from_dlpack(jax.lax.bitcast_convert_type(x, jnp.uint8)).view(dtype)
-    return torch.from_dlpack(x)
+    float8 = dtype.is_floating_point and dtype.itemsize == 1
+    with jax.ensure_compile_time_eval():
+        tensor = torch.from_dlpack(jax.lax.bitcast_convert_type(x, jnp.uint8) if float8 else x)
+        if tensor.is_cuda:
+            tensor = _to_gpu(tensor)
+    return tensor.view(dtype) if float8 else tensor
 
 
 def tree_t2j(xs: Any, via: str = "dlpack") -> Any:

@@ -3,10 +3,10 @@
 A CPU build of torch has none of these functions, so each is looked up when it is called.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _C: Any = torch._C
 
@@ -46,5 +46,14 @@ def new_event() -> Any:
     return _C._CudaEventBase()
 
 
-def when_cuda_starts(callback: Callable[[], object]) -> None:
-    torch.cuda._lazy_call(callback)
+def pack_rnn_layer(kind: str, weights: list[Tensor], has_biases: bool, bidirectional: bool) -> None:
+    """Moves the weights of one layer into one block, in cuDNN's order. They keep their history."""
+    from torch.backends.cudnn.rnn import get_cudnn_mode  # It needs cuDNN.
+
+    per_way = len(weights) // (1 + bidirectional)
+    gates = {"lstm": 4, "gru": 3}.get(kind, 1)
+    hidden_size, input_size = weights[0].shape[0] // gates, weights[0].shape[1]
+    projection_size = weights[1].shape[1] if per_way > 2 + 2 * has_biases else 0
+    sizes = input_size, get_cudnn_mode(kind.upper()), hidden_size, projection_size
+    with torch.no_grad():
+        torch._cudnn_rnn_flatten_weight(weights, per_way, *sizes, 1, False, bidirectional)

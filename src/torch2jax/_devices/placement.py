@@ -3,141 +3,119 @@ that torch refuses to mix are copied.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from .. import _core
 from .._compat import torch_api
+from .._program.function import Function
+from .._program.policy import Policy
+from . import mixing
+from .device_mode import DeviceMode
 
-CPU = torch.device("cpu")
-_FACTORIES = frozenset(torch_api.factory_functions())
+Result = TypeVar("Result")
+
+CPU = mixing.CPU
+_FACTORIES = frozenset({*torch_api.factory_functions(), torch.normal})
+_DENSE_FACTORIES = frozenset(f for f in _FACTORIES if not f.__name__.startswith("sparse"))
 _CONVERTERS = (torch.as_tensor, torch.asarray, torch.tensor)
-TO_NUMPY = (Tensor.numpy, Tensor.__array__)
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
-_IN_PLACE_OPERATORS = frozenset(
-    f"__{name}__"
-    for name in (
-        *("setitem", "iadd", "isub", "imul", "idiv", "ifloordiv", "imod", "ipow"),
-        *("iand", "ior", "ixor", "ilshift", "irshift"),
-    )
-)
+
+
+def _makes_tensor(func: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of a factory has no other tensor to take its device from."""
+    if func is torch.normal:  # With numbers for both the mean and the deviation, it is a factory.
+        return not any(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+    return not (func in _CONVERTERS and args and isinstance(args[0], Tensor))
 
 
 def needs_device(func: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
     """Whether this call makes a tensor on torch's default device."""
-    if func is torch.normal:  # With numbers for both the mean and the deviation, it is a factory.
-        return kwargs.get("device") is None and not torch_api.tensors_in((args, kwargs))
-    if func not in _FACTORIES or kwargs.get("device") is not None:
-        return False
-    return not (func in _CONVERTERS and args and isinstance(args[0], Tensor))
+    return func in _FACTORIES and kwargs.get("device") is None and _makes_tensor(func, args, kwargs)
 
 
-def _is_about_devices(error: Exception) -> bool:
-    named = any(word in str(error).lower() for word in ("device", "cpu", "cuda"))
-    return named and not isinstance(error, torch.OutOfMemoryError)
-
-
-def _destination(func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    """The tensor that an in-place or `out=` call writes to."""
-    name = getattr(func, "__name__", "")
-    in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-    written = torch_api.tensors_in(args[:1] if in_place else kwargs.get("out"))
-    return written[0] if written else None
-
-
-def hides_writes(func: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether this call can change an operand and leave its version as it was."""
-    if getattr(func, "__name__", "").endswith(("batch_norm", "instance_norm")):
-        return kwargs.get("training", kwargs.get("use_input_stats", True))
-    return func == _GET_DATA
-
-
-def call_across_devices(
-    func: Any, args: tuple, kwargs: dict[str, Any], device: torch.device
-) -> Any:
-    try:
-        return func(*args, **kwargs)
-    except (RuntimeError, TypeError) as error:
-        if not _is_about_devices(error):
-            raise
-        return _with_operands_moved(func, args, kwargs, device, error)
-
-
-def _with_operands_moved(
-    func: Any, args: tuple, kwargs: dict[str, Any], device: torch.device, error: Exception
-) -> Any:
-    """Repeats a call that torch refused, with its operands copied to where it wants them.
-
-    Code that was written for the CPU meets such refusals only because its tensors were placed
-    for it. Raises `error` again if copying is no cure, or would lose a write.
-    """
-    if func in TO_NUMPY and args[0].device != CPU:
-        return func(args[0].to(CPU), *args[1:], **kwargs)
-    devices = {t.device for t in torch_api.tensors_in((args, kwargs))}
-    if devices == {device} != {CPU} and "cpu" in str(error).lower():
-        # Some sizes must be on the host, such as the lengths of a packed sequence.
-        sizes = [t for t in torch_api.tensors_in((args[1:], kwargs)) if t.dtype == torch.int64]
-        if sizes and _destination(func, args, kwargs) is None:
-            rest, kwargs = torch_api.map_tensors(
-                lambda t: t.to(CPU) if t.dtype == torch.int64 else t, (args[1:], kwargs)
-            )
-            try:
-                return func(args[0], *rest, **kwargs)
-            except RuntimeError:
-                raise error from None
-    if len(devices) < 2 or hides_writes(func, kwargs):
-        raise error
-    if (destination := _destination(func, args, kwargs)) is not None:
-        device = destination.device
-    copies: list[tuple[Tensor, int]] = []
-
-    def copied(tensor: Tensor) -> Tensor:
-        if tensor.device != device:
-            tensor = tensor.to(device)
-            copies.append((tensor, torch_api.version(tensor)))
-        return tensor
-
-    args, kwargs = torch_api.map_tensors(copied, (args, kwargs))
-    result = func(*args, **kwargs)
-    if any(torch_api.version(tensor) != version for tensor, version in copies):
-        raise error
-    return result
-
-
-class DefaultDevice(TorchFunctionMode):
+class DefaultDevice(DeviceMode):
     """Puts new tensors on `device`. Unlike `with torch.device(...)`, it sets no global."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if needs_device(func, args, kwargs):
+        if torch.compiler.is_dynamo_compiling():  # This branch becomes part of the compiled graph.
+            is_factory = func in _DENSE_FACTORIES  # Dynamo cannot look through the sparse ones.
+            if is_factory and self._lands(func, args, kwargs) and kwargs.get("generator") is None:
+                kwargs = {**kwargs, "device": self.device}
+            return func(*args, **kwargs)
+        if self._pauses:
+            return func(*args, **kwargs)
+        if func in _FACTORIES and self._lands(func, args, kwargs):
+            self.has_helped = True
             return self._create(func, args, kwargs)
-        return call_across_devices(func, args, kwargs, self.device)
+        return self._call(func, args, kwargs)
 
-    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, run under this mode."""
-
-        def placed(*args: Any) -> Any:
-            torch_api.push_function_mode(self)
-            try:
-                return function(*args)
-            finally:
-                torch_api.pop_function_mode()
-
-        return placed
+    def _lands(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Code that names "cuda:0" means the GPU, so on another GPU it gets that one."""
+        if not _makes_tensor(func, args, kwargs):
+            return False
+        if kwargs.get("out") is not None or kwargs.get("pin_memory"):
+            return False
+        if kwargs.get("device") is None:
+            return True
+        named = torch.device(kwargs["device"])
+        is_gpu = named.type == self.device.type == "cuda"
+        return is_gpu and named.index is not None and named.index != self.device.index
 
     def _create(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
-        if kwargs.get("out") is not None or kwargs.get("pin_memory"):
-            return func(*args, **kwargs)
-        generator = kwargs.get("generator")
-        if generator is None or generator.device in (self.device, torch.device(self.device.type)):
-            return func(*args, **{**kwargs, "device": self.device})
-        drawn = func(*args, **{**kwargs, "device": generator.device})  # It draws nowhere else.
-        landed = drawn.detach().to(self.device)
-        landed.requires_grad = drawn.requires_grad
+        generator, source = kwargs.get("generator"), self.device
+        if generator is not None and generator.device != torch.device(self.device.type):
+            source = generator.device  # It draws nowhere else.
+        elif func in _CONVERTERS and not torch_api.tensors_in((args, kwargs)):
+            source = CPU  # torch's own copy from the host would sync.
+        made = func(*args, **{**kwargs, "device": source})
+        if source == self.device:
+            return made
+        landed = mixing.copy_to(made.detach(), self.device)
+        if made.requires_grad:
+            landed.requires_grad_()
         return landed
+
+
+class Placement:
+    """Decides which of a task's calls on one device run under `DefaultDevice`.
+
+    The mode doubles the host's cost of a small operator, so it is left out once a real call on this
+    device has had no use for it. Nothing rests on that guess. If a later call does mix devices,
+    torch refuses it, and it is repeated under the mode, which then stays on. A function that could
+    not be repeated unnoticed never runs without the mode.
+    """
+
+    def __init__(self, function: Function, device: torch.device) -> None:
+        self._device, self._has_side_effect = device, function.options.has_side_effect
+        self._is_needed = False
+        self._is_tried = device == CPU  # Tensors are made there anyway.
+
+    def run(self, policy: Policy, function: Callable[..., Result], *operands: Any) -> Result:
+        if not (self._is_needed or self._starts_with_mode(policy)):
+            try:
+                return function(*operands)
+            except (RuntimeError, TypeError) as error:
+                if not (torch.cuda.is_initialized() and mixing.is_about_devices(error)):
+                    raise
+                self._is_needed = True
+                _core.clear_fast_paths()  # Its weights may have moved, and now need replicas.
+                if not self._can_repeat(policy):  # CUDA was started during this very call.
+                    raise
+        with DefaultDevice(self._device) as mode:
+            result = function(*operands)
+        self._is_needed |= mode.has_helped
+        self._is_tried = True
+        return result
+
+    def _can_repeat(self, policy: Policy) -> bool:
+        return not (self._has_side_effect or policy.take_turns or policy.remembers)
+
+    def _starts_with_mode(self, policy: Policy) -> bool:
+        if self._device is CPU:
+            return not self._can_repeat(policy) and torch.cuda.is_initialized()
+        # Compiled code would be compiled once with the mode and once without.
+        is_tried = self._is_tried or policy.compiled
+        return policy.place_new_tensors or not (is_tried and self._can_repeat(policy))

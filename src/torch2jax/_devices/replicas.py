@@ -1,7 +1,6 @@
 """Copies of captured tensors on other devices, kept equal to their originals."""
 
 import ctypes
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,22 +14,27 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .._base.side_table import SideTable
 from .._compat import torch_api
 from . import streams
-from .placement import CPU
+from .mixing import CPU, copy_to
 
 _SAMPLE_BYTES = 1024
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _sample(storage: torch.UntypedStorage, tensor: Tensor) -> bytes:
-    """Some bytes of a host tensor, to notice writes that torch does not count."""
-    if tensor.device != CPU or type(tensor) not in (Tensor, torch.nn.Parameter):
-        return b""
+def _sample_of(tensor: Tensor) -> np.ndarray | None:
+    """A view of some bytes of a host tensor, to notice writes that torch does not count.
+
+    It does not own them, so read it only while the tensor has the same layout.
+    """
+    storage = torch_api.storage_of(tensor)
+    if storage is None or tensor.device != CPU or type(tensor) not in _PLAIN:
+        return None
     start, end = _extent(tensor)
     if not start < end <= storage.nbytes():
-        return b""
+        return None
     memory = (ctypes.c_char * (end - start)).from_address(storage.data_ptr() + start)
     step = (end - start - 1) // _SAMPLE_BYTES + 1
     # An odd step visits low and high bytes alike.
-    return np.frombuffer(memory, np.uint8)[:: step | 1].tobytes()  # type: ignore[call-overload]
+    return np.frombuffer(memory, np.uint8)[:: step | 1]  # type: ignore[call-overload]
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
@@ -42,28 +46,46 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return first * tensor.itemsize, (first + last + 1) * tensor.itemsize
 
 
-def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
-    """Changes when the tensor is written to, or is pointed at other data."""
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    """Changes when torch counts a write to the tensor, or it is pointed at other data."""
     stamp = torch_api.version(tensor), tensor.shape, tensor.dtype, tensor.requires_grad
-    storage = torch_api.storage_of(tensor)
-    if storage is None:
+    if not (type(tensor) in _PLAIN and tensor.layout is torch.strided):
         return *stamp, torch_api.storage_id(tensor)
     # Weakly, since a new storage can reuse an old address.
-    memory = weakref.ref(storage), tensor.storage_offset(), tensor.stride()
-    return *stamp, *memory, _sample(storage, tensor)
+    return *stamp, weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.stride()
 
 
-@dataclasses.dataclass
+def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Changes when the tensor is written to, or is pointed at other data."""
+    sample = _sample_of(tensor)
+    return _layout(tensor), None if sample is None else sample.tobytes()
+
+
 class _Replica:
-    original: weakref.ref[Tensor]
-    tensor: Tensor
-    stamps: tuple[Any, ...]  # Of the original and of the copy, when they were equal.
-    stream: streams.Stream | None  # Where it was last used.
+    """A copy, with what is needed to tell that it still equals its original."""
 
-    def matches(self, original: Tensor, stamp: Any) -> bool:
-        """A trial run, or a call that failed, may have changed the copy instead."""
-        same = self.original() is original and self.stamps == (stamp, stamp_of(self.tensor))
-        return same and self.tensor.grad is None
+    def __init__(
+        self, original: Tensor, reference: Any, tensor: Tensor, batches: int | None
+    ) -> None:
+        self.tensor, self._original, self._batches = tensor, reference, batches
+        self.stream = streams.current(tensor.device)  # Where it was last used.
+        self._layout, self._version = _layout(original), torch_api.version(tensor)
+        # At most one of the two is on the host.
+        self._host_copy = stamp_of(tensor) if tensor.is_cpu else None
+        self._sample = _sample_of(original)
+        self._bytes = None if self._sample is None else self._sample.tobytes()
+
+    def matches(self, original: Tensor, batches: int | None) -> bool:
+        """A call that failed may have changed the copy instead."""
+        return (
+            self._original() is original
+            and self._batches == batches
+            and self._layout == _layout(original)
+            and (self._sample is None or self._sample.tobytes() == self._bytes)
+            and self._version == torch_api.version(self.tensor)
+            and (self._host_copy is None or self._host_copy == stamp_of(self.tensor))
+            and self.tensor.grad is None
+        )
 
 
 class Replicas:
@@ -72,15 +94,20 @@ class Replicas:
     def __init__(self) -> None:
         self._copies: dict[int, dict[torch.device, _Replica]] = {}
         self._norms: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_scripts = False  # The function can reach a TorchScript module.
 
     def watch(self, modules: Iterable[torch.nn.Module]) -> None:
         """BatchNorm updates its statistics unseen, but it does count its batches."""
+        modules = list(modules)
+        self.has_scripts |= any(isinstance(m, torch.jit.ScriptModule) for m in modules)
         self._norms.update(
             m for m in modules if isinstance(getattr(m, "num_batches_tracked", None), Tensor)
         )
 
     def batches_seen(self) -> dict[int, int]:
         """A stand-in for the version of each running statistic, by its id."""
+        if not self._norms:
+            return {}
         return {
             id(buffer): torch_api.version(norm.num_batches_tracked)
             for norm in list(self._norms)
@@ -88,23 +115,27 @@ class Replicas:
             if norm.num_batches_tracked is not None
         }
 
-    def get(self, original: Tensor, device: torch.device, batches: int | None = None) -> Tensor:
-        stamp, stream = (stamp_of(original), batches), streams.current(device)
-        copies = self._copies.get(id(original), {})
-        replica = copies.get(device)
-        if replica is not None and replica.matches(original, stamp):
-            if stream is not None and replica.stream is not None and replica.stream != stream:
-                streams.hand_over(replica.tensor, replica.stream, stream)
-                replica.stream = stream
-            return replica.tensor
-        del replica
-        copies.pop(device, None)  # First, so that the new copy can take its memory.
+    def find(self, original: Tensor, device: torch.device, batches: int | None) -> Tensor | None:
+        """The replica on `device`, if there is one and it is up to date."""
+        copies = self._copies.get(id(original))
+        replica = copies.get(device) if copies else None
+        if replica is None or not replica.matches(original, batches):
+            return None
+        stream = streams.current(device)
+        if stream is not None and replica.stream is not None and replica.stream != stream:
+            streams.hand_over(replica.tensor, replica.stream, stream)
+            replica.stream = stream
+        return replica.tensor
+
+    def make(self, original: Tensor, device: torch.device, batches: int | None) -> Tensor:
+        # The old one goes first, so that the new one can take its memory.
+        self._copies.get(id(original), {}).pop(device, None)
         with torch.inference_mode(False), torch.no_grad():
             # Between GPUs, torch orders the copy with the current streams of both.
-            tensor = torch_api.unwrapped(original.detach().to(device))
+            tensor = torch_api.unwrapped(copy_to(original.detach(), device))
         tensor.requires_grad = original.requires_grad
         reference = weakref.ref(original, _forgetter(weakref.ref(self), id(original)))
-        replica = _Replica(reference, tensor, (stamp, stamp_of(tensor)), stream)
+        replica = _Replica(original, reference, tensor, batches)
         self._copies.setdefault(id(original), {})[device] = replica
         _watched_for_steps().add(self)
         return tensor

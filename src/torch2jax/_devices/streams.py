@@ -17,12 +17,13 @@ GPU has not launched yet. If the slower one waited for either stream, neither wo
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import cuda_api
+from .._compat import cuda_api, torch_api
 
 Stream = torch.cuda.Stream
 
@@ -43,12 +44,15 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Makes a bare "cuda" mean `device` on this thread."""
+@contextlib.contextmanager
+def selected(device: torch.device) -> Iterator[None]:
+    """For a trial run: a bare "cuda" means `device`, and backward passes stay on this thread."""
     if not is_gpu(device):
-        return contextlib.nullcontext()
+        yield
+        return
     start_cuda()
-    return torch.cuda.device(device.index)
+    with torch.cuda.device(device.index), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 class _Gpu:
@@ -197,15 +201,16 @@ def visit(device: torch.device) -> None:
         _thread.active.visit(device.index)
 
 
-def current(device: torch.device) -> Stream | None:
-    return torch.cuda.current_stream(device) if is_gpu(device) else None
+def current(device: torch.device) -> cuda_api.StreamId | None:
+    return cuda_api.current_stream_id(device.index) if device.type == "cuda" else None
 
 
-def hand_over(tensor: Tensor, source: Stream, target: Stream) -> None:
+def hand_over(tensor: Tensor, source: cuda_api.StreamId, target: cuda_api.StreamId) -> None:
     """Lets `target` use a tensor that was made, or last used, on `source`."""
-    target.wait_stream(source)
+    stream = cuda_api.stream_from_id(target)
+    stream.wait_stream(cuda_api.stream_from_id(source))
     if tensor.layout == torch.strided:
-        tensor.record_stream(target)  # Or its memory could be reused while `target` reads it.
+        tensor.record_stream(stream)  # Or its memory could be reused while `target` reads it.
 
 
 def is_read_at_once(tensor: Tensor, target: torch.device) -> bool:
@@ -214,4 +219,6 @@ def is_read_at_once(tensor: Tensor, target: torch.device) -> bool:
     CUDA has read ordinary host memory by the time that it has queued the copy. It reads pinned
     memory only when the copy runs.
     """
-    return is_gpu(target) and tensor.is_cpu and not tensor.is_pinned()
+    if not (is_gpu(target) and tensor.is_cpu and type(tensor) is Tensor):
+        return False
+    return torch_api.unwrapped(tensor) is tensor and not tensor.is_pinned()

@@ -12,11 +12,27 @@ from .placement import CPU
 
 
 def trial_device(values: Sequence[Any], closed_over: Iterable[Tensor]) -> torch.device:
-    """The kind of device that the arguments are on, and the GPU that the weights are on if any."""
-    arrays = [v for v in values if isinstance(v, jax.Array) and not isinstance(v, jax_api.Tracer)]
-    devices = [d for array in arrays[:1] for d in array.sharding.addressable_devices]
-    device = (devices or jax.local_devices())[0]
+    """The likeliest kind of device, and of GPUs the one that the weights are on, if any.
+
+    Under `jit` this can be wrong, since a tracer does not say where its array is.
+    """
+    device = _likeliest(values)
     if device.platform == "cpu" or not torch.cuda.is_available():
         return CPU
     gpus = (tensor.device for tensor in closed_over if tensor.is_cuda)
     return next(gpus, torch.device("cuda", device.local_hardware_id))
+
+
+def _likeliest(values: Sequence[Any]) -> Any:
+    """JAX's own rule: a committed argument decides, then the mesh, then the default device."""
+    for value in map(jax_api.concrete, values):
+        if isinstance(value, jax.Array) and value.committed and value.sharding.addressable_devices:
+            return value.addressable_shards[0].device
+    for mesh in (*(jax.typeof(v).sharding.mesh for v in values), jax.sharding.get_abstract_mesh()):
+        described = getattr(mesh, "abstract_device", None)
+        if described is not None:
+            return jax.local_devices(backend="cpu" if described.device_kind == "cpu" else None)[0]
+    default = jax.default_device.value
+    if default is None or isinstance(default, str):
+        return jax.local_devices(backend=default)[0]
+    return default

@@ -5,16 +5,19 @@ and has needed none of its precautions, the handler is given a function to call 
 holds for one device and stream, until `_core.clear_fast_paths()`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _core
 from .._compat import torch_api
 from .._devices import routing
-from .._devices.placement import CPU, DefaultDevice
+from .._devices.placement import Placement
 from .._observe.learned import learned
+from .._program.policy import Policy
 from .._program.signature import Signature
 from .._program.task import Task
 from .arguments import needs_preparing, prepare
@@ -28,11 +31,12 @@ class FastPath(NamedTuple):
     views: _core.Views  # The input tensors, kept from one call to the next.
 
 
-def make(task: Task, owner: str, queue: Queue) -> FastPath | None:
+def make(task: Task, owner: str, queue: Queue, placement: Placement) -> FastPath | None:
     """For a task that has been observed, and that needs no lock."""
     signature, device = task.signature, queue.device
     inputs, policy = signature.inputs, learned[signature].policy
-    if routing.is_needed(inputs.function, policy, device):
+    is_routed = routing.is_needed(inputs.function, policy, device)
+    if is_routed and (policy.compiled or not task.is_plain):
         return None
     function: Callable[..., Any] | None
     if not task.is_plain:
@@ -43,9 +47,18 @@ def make(task: Task, owner: str, queue: Queue) -> FastPath | None:
         return None
     if function is None:
         return None
-    if device is not CPU:
-        function = DefaultDevice(device).around(function)
+    if is_routed:
+        function = functools.partial(_routed, signature, policy, device, function)
+    if torch.backends.cuda.is_built():  # Otherwise there is only one device.
+        function = functools.partial(placement.run, policy, function)
     return FastPath(function, bare, _core.Views())
+
+
+def _routed(
+    signature: Signature, policy: Policy, device: torch.device, function: Any, *operands: Tensor
+) -> Any:
+    with routing.forward(signature.function, policy, device):
+        return function(*operands)
 
 
 def _plain_call(signature: Signature, kept: tuple[int, ...]) -> tuple[Callable[..., Any], bool]:

@@ -2,16 +2,26 @@
 
 import torch
 
-from .._compat import jax_api, thread_state
+from .._compat import compiler_settings, jax_api, thread_state
 from .._devices import streams
 from . import interrupts
 
 # These are compiled functions, which Ctrl-C cannot cut short.
 refuse_computations = jax_api.set_no_execution  # Takes True, and returns what `restore` takes.
 restore_computations = jax_api.restore_no_execution
-adopt_thread_count = torch.init_num_threads
 is_grad_enabled = torch.is_grad_enabled
 thread_settings = thread_state.SETTINGS
+
+
+def adopt_settings() -> None:
+    """Runs on XLA's own threads, once in each run of a program.
+
+    `torch.set_num_threads` only reaches its own thread, and those that have not yet run torch.
+    Catching up empties one of torch's caches, so it is not done for every call.
+    """
+    torch.init_num_threads()
+    compiler_settings.adopt()
+
 
 # Each of these gives an object with `enter()` and `leave()`.
 caller_state = thread_state.ThreadState  # Only if the thread's settings are not a new thread's.

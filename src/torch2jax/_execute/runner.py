@@ -12,8 +12,9 @@ from torch import Tensor
 
 from .. import _core
 from .._base.dtypes import is_inexact, narrowed
+from .._compat import compiler_settings
 from .._devices import routing, streams
-from .._devices.placement import CPU, DefaultDevice
+from .._devices.placement import Placement
 from .._modes import locks, randomness
 from .._modes.direct_outputs import DirectOutputs
 from .._observe.learned import learned
@@ -31,11 +32,14 @@ class Runner:
 
     def __init__(self, task: Task, name: str) -> None:
         self.task, self.name = task, name
+        compiler_settings.note()
         self._signature = task.signature
         self._function = task.signature.function
         self._learned = learned[task.signature]
         self._fast_paths: dict[Queue, fast_path.FastPath] = {}  # The C++ registry borrows these.
         self._has_kept_input = False  # On a path where tracing did not see it keep one.
+        self._placements: dict[torch.device, Placement] = {}
+        self._first_calls = locks.Gathering()
         self._warm: set[Queue] = set()  # Where it has run, and so has finished compiling.
 
     def run(self, frame: _core.Frame) -> None:
@@ -47,12 +51,15 @@ class Runner:
         if not frame.on_cpu:
             self._fetch_host_operands(operands)
             routing.gpus_used[self._function].add(queue.device)
-        direct = self._direct_outputs(frame)
-        outputs = self._run_in_turn(operands, queue, direct)
+        if frame.num_devices > 1 and queue not in self._warm and self._lock(queue) is not None:
+            if (gpu := streams.active_scope()) is not None:
+                gpu.drain()
+            with self._first_calls:
+                outputs = self._run_in_turn(frame, operands, queue)
+        else:
+            outputs = self._run_in_turn(frame, operands, queue)
         self._warm.add(queue)
         self._check_unchanged(inputs)
-        if direct is not None:
-            direct.settle(outputs)
         if not frame.store(outputs):
             self._store(frame, outputs, check=False)
         self._offer_fast_path(queue)
@@ -122,35 +129,44 @@ class Runner:
         compiling = policy.compiled and not (queue in self._warm and stays_compiled)
         return locks.lock_for(self._function, policy.take_turns or compiling)
 
-    def _run_in_turn(
-        self, operands: list[Tensor], queue: Queue, direct: DirectOutputs | None
-    ) -> list[Any]:
-        lock, gpu = self._lock(queue), streams.active_scope()
-        if lock is not None:
-            if gpu is not None:
-                gpu.drain()
-            with lock:
-                # The call that held the lock may have found that there is no need to take turns.
-                if self._lock(queue) is not None:
-                    if gpu is None:
-                        return self._evaluate(operands, queue, direct)
-                    gpu.after_locking()
-                    try:
-                        return self._evaluate(operands, queue, direct)
-                    finally:
-                        gpu.before_unlocking()
-        return self._evaluate(operands, queue, direct)
+    def _run_in_turn(self, frame: _core.Frame, operands: list[Tensor], queue: Queue) -> list[Any]:
+        def run() -> list[Any]:
+            policy = self._learned.policy
+            return self._placement(queue).run(policy, self._evaluate, frame, operands, queue)
 
-    def _evaluate(
-        self, operands: list[Tensor], queue: Queue, direct: DirectOutputs | None
-    ) -> list[Any]:
+        lock, gpu = self._lock(queue), streams.active_scope()
+        if lock is None:
+            return run()
+        if gpu is not None:
+            gpu.drain()
+        with lock:
+            # The call that held the lock may have found that there is no need to take turns.
+            if self._lock(queue) is not None:
+                if gpu is None:
+                    return run()
+                gpu.after_locking()
+                try:
+                    return run()
+                finally:
+                    gpu.before_unlocking()
+        return run()
+
+    def _placement(self, queue: Queue) -> Placement:
         device = queue.device
-        placement = locks.NO_LOCK if device is CPU else DefaultDevice(device)
+        if device not in self._placements:
+            self._placements[device] = Placement(self._function, device)
+        return self._placements[device]
+
+    def _evaluate(self, frame: _core.Frame, operands: list[Tensor], queue: Queue) -> list[Any]:
+        direct = self._direct_outputs(frame)
         try:
-            with placement, direct or locks.NO_LOCK:
-                return run_task(self.task, operands, RunContext(device), queue, self.name)
+            with direct or locks.NO_LOCK:
+                outputs = run_task(self.task, operands, RunContext(queue.device), queue, self.name)
         finally:
             randomness.take_latest()
+        if direct is not None:
+            direct.settle(outputs)
+        return outputs
 
     def _direct_outputs(self, frame: _core.Frame) -> DirectOutputs | None:
         policy, signature = self._learned.policy, self._signature
@@ -165,7 +181,7 @@ class Runner:
     def _offer_fast_path(self, queue: Queue) -> None:
         if self._has_kept_input or self._learned.policy.observe or self._lock(queue) is not None:
             return
-        path = fast_path.make(self.task, self.name, queue)
+        path = fast_path.make(self.task, self.name, queue, self._placement(queue))
         if path is not None:
             self._fast_paths[queue], before = path, self._fast_paths.get(queue)
             _core.set_fast_path(self.name, self, queue.ordinal, queue.stream, *path)

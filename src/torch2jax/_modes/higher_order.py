@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .._compat import interception, torch_api
+from . import recurrent
 
 _thread = threading.local()
 Named = dict[str, Any]
@@ -135,7 +136,8 @@ _FORMULAS = {
 def _kernels() -> dict[Any, Callable[..., Any]]:
     kernels = {name: _by_formula(formula) for name, formula in _FORMULAS.items()}
     kernels |= {"scaled_dot_product_attention": _attention, "embedding": _dense, "gather": _dense}
-    return {getattr(torch_api.aten, name).default: kernel for name, kernel in kernels.items()}
+    by_op = {getattr(torch_api.aten, name).default: kernel for name, kernel in kernels.items()}
+    return by_op | dict.fromkeys(recurrent.OPERATORS, recurrent.for_any_order)
 
 
 def _sample() -> Tensor:
@@ -151,4 +153,4 @@ def would_replace(op: Any, args: tuple, kwargs: Named) -> bool:
     if op in (torch_api.aten.embedding.default, torch_api.aten.gather.default):
         named = torch_api.operator_arguments(op, args, kwargs)
         return bool(named.get("sparse") or named.get("sparse_grad"))
-    return any(name in op.name() for name in _FORMULAS)
+    return any(name in op.name() for name in (*_FORMULAS, "_cudnn_rnn"))

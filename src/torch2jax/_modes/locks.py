@@ -56,6 +56,29 @@ def note_modules(function: Function, modules: Iterable[torch.nn.Module], changes
         _core.clear_fast_paths()  # The fast path takes no lock.
 
 
+class Gathering:
+    """A context that its threads leave together.
+
+    The devices of one program take turns at their first call, which may compile for seconds. The
+    first one to finish would then wait at a collective for all the others, and XLA aborts the
+    process after 40 seconds there. So it waits here. It waits only for threads that are inside, and
+    so not for a device that never makes the call.
+    """
+
+    def __init__(self) -> None:
+        self._inside, self._condition = 0, threading.Condition()
+
+    def __enter__(self) -> None:
+        with self._condition:
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._condition:
+            self._inside -= 1
+            self._condition.notify_all()
+            self._condition.wait_for(lambda: self._inside == 0)
+
+
 class _Eager:
     """`torch.compiler.set_stance` is process-wide, so overlapping uses must share one."""
 

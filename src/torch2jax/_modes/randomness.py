@@ -4,7 +4,6 @@ Seeding torch's global generator would be simpler, but any other thread that dra
 as a data loader, would shift the stream: the backward pass could then see another dropout mask.
 """
 
-import collections
 import contextlib
 import hashlib
 import threading
@@ -14,16 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.side_table import SideTable
 from .._base.warn import warn_once
 from .._compat import interception, stack_frames, torch_api
 from .._program.function import Function
 from .._program.policy import Policy
 from .._program.signature import Inputs
 from ..errors import ContractError, RandomnessWarning
+from . import gpu_generators, recurrent
 
 _CPU = torch.device("cpu")
 _thread = threading.local()
-_swap_locks: dict[torch.device, Any] = collections.defaultdict(threading.RLock)
+_swap_lock = threading.RLock()
+# Whether a function that may run code from outside torch has been seen to leave the GPU's global
+# generator alone, by its policy.
+_spares_global: SideTable[set[torch.device]] = SideTable("spares global", lambda _: set())
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -65,12 +69,12 @@ class CallGenerators:
         self._use_global = policy.seed_global_generator
         self._shared_ids = policy.shared_generators
 
-    def _seed_generator(self, generator: torch.Generator) -> None:
+    def _seed_generator(self, generator: torch.Generator, purpose: bytes = b"") -> None:
         assert self._seed is not None
         with torch_api.without_dispatch_modes(), torch_api.without_function_modes():
             seed = self._seed  # With `batch_axes` it has a row for each row: the first one counts.
             seed = seed[..., :1, :] if self._inputs.rows_from and seed.dim() > 1 else seed
-            words = repr(seed.flatten().tolist()).encode()
+            words = repr(seed.flatten().tolist()).encode() + purpose
             torch_api.seed_generator(generator, hashlib.shake_128(words).digest)
 
     def generator(self, device: torch.device, passed: Any = None) -> torch.Generator | None:
@@ -108,14 +112,66 @@ class CallGenerators:
     def active(self, device: torch.device) -> Iterator[None]:
         """Applies to the forward pass. `resumed` continues it for the backward."""
         with contextlib.ExitStack() as stack:
-            if self._use_global and self._seed is not None:
-                for generator in map(default_generator, {_CPU, device}):
-                    stack.callback(generator.set_state, generator.get_state())
-                    self._seed_generator(generator)
+            if self._use_global:
+                self._lend_global_generators(stack, device)
+            elif self._policy.observe:  # It may turn out to reseed them.
+                stack.callback(gpu_generators.SavedGenerators().restore, keep_draws=True)
+            if (
+                not self._use_global
+                and device.type == "cuda"
+                and device not in _spares_global[self._policy]
+            ):
+                stack.enter_context(self._covering_extensions(device))
             stack.enter_context(resumed(self))
             yield
         self._differentiating = False  # A draw in a backward pass is made once.
         _thread.latest = self
+
+    def _lend_global_generators(self, stack: contextlib.ExitStack, device: torch.device) -> None:
+        """The function seeds or rewinds torch's global generators, so it must draw from them."""
+        is_seeded = self._seed is not None
+        # Without a key, draws that the function does not seed itself must differ between calls.
+        if is_seeded or not self._policy.needs_key:
+            stack.callback(gpu_generators.SavedGenerators().restore, keep_draws=False)
+        if is_seeded:
+            stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
+            for generator in map(default_generator, {_CPU, device}):
+                self._seed_generator(generator)
+
+    @contextlib.contextmanager
+    def _covering_extensions(self, device: torch.device) -> Iterator[None]:
+        """Extensions such as flash-attn read the GPU's global generator, and call no operator.
+
+        So that generator follows the key too, until a call is seen to leave its offset as it was.
+        """
+        policy, theirs = self._policy, default_generator(device)
+        if not policy.may_run_extensions:
+            yield
+            return
+        if self._seed is None:
+            before = theirs.get_offset()
+            yield
+            has_drawn = theirs.get_offset() != before
+            if has_drawn and self._differentiating and not policy.observe:
+                warn_unseeded(self._inputs.function)
+        else:
+            ours = torch.Generator(device)
+            self._seed_generator(ours, b"extensions")
+            with gpu_generators.standing_in(ours, device):
+                yield
+            has_drawn = ours.get_offset() != 0
+        if not has_drawn:
+            _spares_global[policy].add(device)
+
+    def warn_disturbed(self, op: Any) -> None:
+        function = self._inputs.function
+        warn_once(
+            function,
+            f"{function.name} calls {op}, which can only draw from the GPU's global generator, "
+            "while another thread keeps drawing from that. The same key may give other numbers. "
+            "Give that thread a torch.Generator of its own.",
+            RandomnessWarning,
+        )
 
     @contextlib.contextmanager
     def for_trial(self) -> Iterator[None]:
@@ -186,24 +242,57 @@ def _swap_generator(op: Any, proceed: Callable[..., Any], args: tuple, kwargs: d
     ours = draws.generator(device) if draws and needed else None
     if ours is None:
         return proceed(*args, **kwargs)
-    theirs = default_generator(device)
-    with _swap_locks[device], resumed(None):
-        saved = theirs.get_state()
-        theirs.set_state(ours.get_state())
-        try:
-            return proceed(*args, **kwargs)
-        finally:
-            ours.set_state(theirs.get_state())
-            theirs.set_state(saved)
+    with resumed(None):
+        if device.type == "cuda":
+            return _launch_with(ours, draws, op, lambda: proceed(*args, **kwargs), args)
+        with _swap_lock:
+            saved = torch.default_generator.get_state()
+            torch.default_generator.set_state(ours.get_state())
+            try:
+                return proceed(*args, **kwargs)
+            finally:
+                ours.set_state(torch.default_generator.get_state())
+                torch.default_generator.set_state(saved)
+
+
+def _launch_with(
+    ours: torch.Generator, draws: Any, op: Any, kernel: Callable[[], Any], args: tuple
+) -> Any:
+    tensors = torch_api.tensors_in(args)
+    if not tensors or any(map(torch_api.is_fake, tensors)) or not torch_api.has_cuda_kernel(op):
+        with gpu_generators.standing_in(ours, ours.device):
+            return kernel()
+    kind = op, *((t.shape, t.stride(), t.dtype, t.device) for t in tensors)
+    result, undisturbed = gpu_generators.launch(kernel, kind, ours, ours.device)
+    if not undisturbed:
+        draws.warn_disturbed(op)
+    return result
+
+
+def _dropout(op: Any, proceed: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """The GPU's fused dropout takes no generator, so the mask is drawn in a launch of its own."""
+    draws, (x, rate) = getattr(_thread, "draws", None), args[:2]
+    is_fused = x.is_cuda and not x.is_nested and rate < 1
+    if not (draws and is_fused and torch_api.draws_random_numbers(op, args, kwargs)):
+        return _swap_generator(op, proceed, args, kwargs)
+    generator = draws.generator(x.device)
+    if generator is None:
+        return proceed(*args, **kwargs)
+    mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate, generator=generator)
+    return torch_api.aten.native_dropout_backward(x, mask, 1 / (1 - rate)), mask  # x * mask * scale
+
+
+def _kernels() -> dict[Any, Callable[..., Any]]:
+    kernels: dict[Any, Callable[..., Any]] = {
+        op: _pass_generator if takes_generator else _swap_generator
+        for op, takes_generator in torch_api.random_kernels()
+    }
+    kernels[torch_api.aten.native_dropout.default] = _dropout
+    return kernels | dict.fromkeys(recurrent.OPERATORS, recurrent.with_own_dropout)
 
 
 interceptor = interception.Interceptor(
-    interception.RANDOM_KEY,
-    lambda: {
-        op: _pass_generator if takes_generator else _swap_generator
-        for op, takes_generator in torch_api.random_kernels()
-    },
-    lambda: torch.empty(0, device=_CPU).uniform_(),
+    interception.RANDOM_KEY, _kernels, lambda: torch.empty(0, device=_CPU).uniform_()
 )
 
 

@@ -14,7 +14,7 @@ from .._compat import stack_frames, torch_api
 from .._devices.placement import needs_device
 from .._devices.replicas import replicas_of
 from .._devices.routing import Router
-from .._modes import direct_outputs, higher_order, locks, randomness
+from .._modes import direct_outputs, gpu_generators, higher_order, locks, randomness
 from .._program.observations import Observations
 from .._program.signature import Inputs
 from .closure import ClosureScan
@@ -89,6 +89,10 @@ class Observer:
         router = self._router = Router(device, replicas_of[self._inputs.function], self._quiet)
         for generator in self._generators if self._trial else ():
             self._undo.callback(generator.set_state, generator.get_state())
+        self._gpu_generators = gpu_generators.SavedGenerators()
+        if self._trial:
+            self._undo.callback(self._gpu_generators.restore, keep_draws=True)
+            self._gpu_generators.make_reseeding_visible()
         with locks.uncompiled(), _Operators(self), _Functions(self), router:
             result = self._inputs.call(*arguments)
         if self._needs_data:  # The function caught the error and went another way.
@@ -237,6 +241,7 @@ class Observer:
         self._operators += 1
         seen.uses_func_transforms |= torch_api.saved_tensor_hooks_refused()
         seen.reads_sizes |= torch_api.may_read_size(op, args)
+        seen.has_custom_operator |= op.namespace not in ("aten", "prim", "profiler")
         seen.has_wrong_vmap_gradient |= op is torch_api.aten.select_scatter.default
         seen.has_first_order_kernel |= higher_order.would_replace(op, args, kwargs)
         # A hand-made swap of a module's weights is over by the end, so look now and then.
@@ -258,6 +263,7 @@ class Observer:
         with self._quiet(), torch_api.without_function_modes():
             state = torch.default_generator.get_state()
             reseeded = randomness.just_seeded(state) and not torch.equal(state, self._global_state)
+            reseeded |= self._gpu_generators.were_reseeded()
         self._seen.uses_global_generator |= reseeded
         return reseeded
 

@@ -36,6 +36,7 @@ class Observations:
     # Its operators.
     compiled: bool = False  # It calls something that `torch.compile` made.
     creates_tensors: bool = False  # It makes tensors without naming a device.
+    has_custom_operator: bool = False  # One that is not part of torch.
     has_attention: bool = False
     has_first_order_kernel: bool = False  # One of those in `_modes/higher_order.py`.
     has_wrong_vmap_gradient: bool = False  # One that `torch.vmap` differentiates wrongly.

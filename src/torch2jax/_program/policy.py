@@ -33,6 +33,7 @@ class Policy:
 
     # Random numbers.
     may_draw: bool = True
+    may_run_extensions: bool = True  # Their code may draw from a GPU's global generator unseen.
     needs_key: bool = False  # It is known to draw, so a derivative cannot do without `rng=`.
     seed_global_generator: bool = False  # Seed that one for the call, in place of a private one.
     shared_generators: frozenset[int] = frozenset()  # Draws from these follow the key too.
@@ -84,7 +85,8 @@ def policy(seen: Observations | None, options: Options) -> Policy:
         written_closed_over=seen.written_closed_over,
         remembers=remembers,
         place_new_tensors=seen.creates_tensors or not seen.covers_every_path,
-        may_draw=seen.draws or not seen.covers_every_path,
+        may_draw=seen.draws or seen.uses_global_generator or not seen.covers_every_path,
+        may_run_extensions=seen.has_custom_operator or not seen.covers_every_path,
         needs_key=seen.draws,
         seed_global_generator=seen.uses_global_generator,
         shared_generators=seen.generators,
