@@ -189,9 +189,9 @@ def against_fused_adamw() -> Contenders:
 
 
 CASES = {
-    "transformer": Case("transformer gradient", lambda: gradient(transformer), (TORCH,), 1.10),
+    "transformer": Case("transformer gradient", lambda: gradient(transformer), (TORCH,), 1.03),
     "convnet": Case("convnet gradient", lambda: gradient(convnet), (TORCH,), 1.10),
-    "vmap": Case("vmap of an MLP, 1,024 rows", mapped, (PEER,), 1 / 40),
+    "vmap": Case("vmap of an MLP, 1,024 rows", mapped, (TORCH,), 1.2),
     "hmc": Case("HMC transition, 32 chains", hmc, (PEER,)),
     "finetune": Case("distilgpt2 AdamW step", finetuning, (TORCH,), 1.0, download=True),
     "finetune_fused": Case(
