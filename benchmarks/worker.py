@@ -9,6 +9,7 @@ import sys
 import cases_calls
 import cases_devices
 import cases_fusion
+import cases_gpu
 import cases_gradients
 import cases_jax2torch
 import cases_large
@@ -20,7 +21,7 @@ import torch
 
 CASES = cases_calls.CASES | cases_models.CASES | cases_devices.CASES | cases_jax2torch.CASES
 CASES |= cases_large.CASES
-CASES |= cases_fusion.CASES | cases_gradients.CASES
+CASES |= cases_fusion.CASES | cases_gradients.CASES | cases_gpu.CASES
 
 if __name__ == "__main__":
     what, name, argument = sys.argv[1:]

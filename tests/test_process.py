@@ -1,5 +1,7 @@
 """The life of a process: exit, Ctrl-C, fork, and what one process leaves for the next."""
 
+import functools
+import importlib
 import json
 import pickle
 import re
@@ -7,6 +9,8 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +104,46 @@ def test_a_forked_child_is_told_to_use_spawn():
     """)
     assert output.count("'spawn'") == 2
     assert "child: 0 parent: 0.841" in output
+
+
+def on_each_device(f, devices):
+    """`f` under `shard_map`. XLA runs all shards but one on threads of its own."""
+    mesh = jax.sharding.Mesh(devices, "i")
+    return jax.jit(jax.shard_map(f, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")))
+
+
+def test_set_num_threads_reaches_xlas_threads(devices, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    step = on_each_device(torch2jax(lambda x: x + torch.get_num_threads()), devices(4))
+    for count in (1, 3, 2):
+        torch.set_num_threads(count)
+        for _ in range(3):  # The later calls take the fast path.
+            close(step(jnp.zeros(4)), jnp.full(4, count))
+
+
+def test_dynamos_settings_reach_xlas_threads(devices):
+    config = importlib.import_module("torch._dynamo.config")
+    for limit in (64, config.cache_size_limit):
+        with config.patch(cache_size_limit=limit):
+            f = torch2jax(lambda x: x + config.cache_size_limit)
+            close(on_each_device(f, devices(4))(jnp.zeros(4)), jnp.full(4, limit))
+
+
+def test_no_device_goes_on_to_a_collective_while_others_wait_for_their_first_call(devices):
+    """It would wait there for all their compiling, and XLA gives up after 40 seconds."""
+    log = []
+
+    def compiling(x):
+        time.sleep(0.2)
+        log.append("first")
+        return x + 1
+
+    first = torch2jax(compiling, output_shapes=lambda x: x, lock=threading.Lock())
+    second = torch2jax(
+        lambda x: log.append("second") or x + 1, output_shapes=lambda x: x, lock=False
+    )
+    close(on_each_device(lambda x: second(first(x)), devices(3))(jnp.zeros(3)), jnp.full(3, 2))
+    assert log == ["first"] * 3 + ["second"] * 3
 
 
 @torch2jax

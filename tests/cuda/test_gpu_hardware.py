@@ -1,6 +1,7 @@
 """What only real GPUs can show. Each test skips where there are too few."""
 
 import copy
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from support import close, normal, run_python, tensor
 from torch import nn
 
-from torch2jax import torch2jax
+from torch2jax import j2t, t2j, torch2jax
 
 pytestmark = pytest.mark.host  # They choose their devices themselves.
 
@@ -148,6 +149,59 @@ def test_two_gpus_take_turns_with_shared_state(gpus):
     for _ in range(4):
         f(np.ones((2, 1 << 20), np.float32)).block_until_ready()
     close(total, np.full(1 << 20, 8.0))
+
+
+def sharded(step, pairs):
+    mesh = jax.sharding.Mesh([device for device, _ in pairs], "i")
+    return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")))
+
+
+@pytest.mark.hardware("its work is never pending, so it cannot deadlock")
+@pytest.mark.parametrize("hazard", ["replica", "sync_under_lock"])
+def test_call_collective_call_with_one_gpu_far_behind(gpus, hazard):
+    pairs = gpus(2)
+    weight = torch.ones(1, device=pairs[0][1])
+
+    def fn(x):
+        time.sleep(0.2 * (x.device == pairs[1][1]))
+        return x * weight if hazard == "replica" else x * (x.max().item() > 0)
+
+    f = torch2jax(fn, lock=hazard == "sync_under_lock")
+    step, x = sharded(lambda x: f(jax.lax.psum(f(x), "i") + 0 * x), pairs), np.ones(2, np.float32)
+    for scale in (1, 2, 4):
+        close(step(x), 2 * x * (scale**2 if hazard == "replica" else 1))
+        weight.mul_(2)
+
+
+@pytest.mark.slow
+@pytest.mark.hardware("its collectives have no time limit")
+def test_gpus_that_each_take_long_over_their_first_call(gpus):
+    """XLA aborts if one waits 40 seconds for another at the first collective."""
+    f = torch2jax(lambda x: time.sleep(45) or x + 1, output_shapes=lambda x: x, lock=True)
+    step = sharded(lambda x: jax.lax.psum(f(x), "i") + x, gpus(2))
+    close(step(np.zeros(2, np.float32)), np.full(2, 2))
+
+
+@pytest.mark.hardware("it cannot run the Triton kernels that inductor makes")
+def test_inductor_with_a_new_tensor_and_a_key_on_two_gpus(gpus):
+    compiled = torch.compile(lambda x: F.dropout(x + torch.arange(64)), fullgraph=True)
+    f, x = torch2jax(compiled), np.ones(128, np.float32)
+    step = sharded(lambda x: f(x, rng=jax.random.key(0)), gpus(2))
+    first = np.asarray(step(x))
+    close(step(x), first, tol=0)
+    close(first, (first != 0) * 2 * np.tile(np.arange(1, 65), 2))
+
+
+@pytest.mark.hardware("its work is never pending, so nothing can overtake it")
+def test_conversions_of_temporaries_while_both_sides_are_busy(gpu):
+    step = jax.jit(slowly)
+    arrays = [step(t2j(torch.full((2048, 2048), i + 1.0, device=gpu))) for i in range(4)]
+    tensors = []
+    for array in arrays:
+        converted = j2t(array + 1)
+        stall()
+        tensors.append(converted + 1)
+    close(tensors, [np.full((2048, 2048), i + 3.0) for i in range(4)])
 
 
 @pytest.mark.slow

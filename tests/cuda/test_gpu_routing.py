@@ -1,6 +1,7 @@
 """Each call runs on XLA's device, and what the function closes over follows it there."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -253,6 +254,23 @@ def test_replicas_follow_batch_norm_that_is_trained_in_torch(x, home):
         for module, device in ((reference, HOST), (norm, home)):
             module.train()(tensor(x).to(device) + 3)
             module.eval()
+
+
+def test_a_call_that_breaks_the_habit_of_those_before_it(x):
+    w, other = torch.ones(4), torch.full((4,), 3.0)
+    hidden = functools.cache(bytearray(1).copy)  # No scan of the closure sees what this holds.
+
+    def fn(x):
+        y = x.clone().mul_(w)
+        if hidden()[0] == 1:
+            w.mul_(2)
+        return y.mul_(other) if hidden()[0] == 2 else y
+
+    f = torch2jax(fn)
+    for path, scale in [(0, 1)] * 3 + [(1, 1)] + [(0, 2)] * 3 + [(2, 6)]:
+        hidden()[0] = path
+        close(run(0, f, x), scale * x)
+    close(w, np.full(4, 2))
 
 
 def test_the_network_can_move_after_tracing(x):

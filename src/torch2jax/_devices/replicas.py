@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
     return _layout(tensor), None if sample is None else sample.tobytes()
 
 
-class _Replica:
+class Replica:
     """A copy, with what is needed to tell that it still equals its original."""
 
     def __init__(
@@ -69,7 +69,7 @@ class _Replica:
     ) -> None:
         self.tensor, self._original, self._batches = tensor, reference, batches
         self.stream = streams.current(tensor.device)  # Where it was last used.
-        self._layout, self._version = _layout(original), torch_api.version(tensor)
+        self._layout, self.version = _layout(original), torch_api.version(tensor)
         # At most one of the two is on the host.
         self._host_copy = stamp_of(tensor) if tensor.is_cpu else None
         self._sample = _sample_of(original)
@@ -82,7 +82,7 @@ class _Replica:
             and self._batches == batches
             and self._layout == _layout(original)
             and (self._sample is None or self._sample.tobytes() == self._bytes)
-            and self._version == torch_api.version(self.tensor)
+            and self.version == torch_api.version(self.tensor)
             and (self._host_copy is None or self._host_copy == stamp_of(self.tensor))
             and self.tensor.grad is None
         )
@@ -92,7 +92,7 @@ class Replicas:
     """One function's copies of captured tensors. Each dies with its original or the function."""
 
     def __init__(self) -> None:
-        self._copies: dict[int, dict[torch.device, _Replica]] = {}
+        self._copies: dict[int, dict[torch.device, Replica]] = {}
         self._norms: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_scripts = False  # The function can reach a TorchScript module.
 
@@ -117,15 +117,24 @@ class Replicas:
 
     def find(self, original: Tensor, device: torch.device, batches: int | None) -> Tensor | None:
         """The replica on `device`, if there is one and it is up to date."""
-        copies = self._copies.get(id(original))
-        replica = copies.get(device) if copies else None
-        if replica is None or not replica.matches(original, batches):
-            return None
-        stream = streams.current(device)
-        if stream is not None and replica.stream is not None and replica.stream != stream:
-            streams.hand_over(replica.tensor, replica.stream, stream)
-            replica.stream = stream
-        return replica.tensor
+        found = self.find_all([original], device, {id(original): batches})
+        return None if found is None else found[0].tensor
+
+    def find_all(
+        self, originals: Iterable[Any], device: torch.device, batches: Mapping[int, int | None]
+    ) -> list[Replica] | None:
+        """Their replicas on `device`, or None unless all are there and up to date."""
+        stream, found = streams.current(device), []
+        for original in originals:
+            copies = self._copies.get(id(original))
+            replica = copies.get(device) if copies else None
+            if replica is None or not replica.matches(original, batches.get(id(original))):
+                return None
+            if replica.stream != stream and stream is not None and replica.stream is not None:
+                streams.hand_over(replica.tensor, replica.stream, stream)
+                replica.stream = stream
+            found.append(replica)
+        return found
 
     def make(self, original: Tensor, device: torch.device, batches: int | None) -> Tensor:
         # The old one goes first, so that the new one can take its memory.
@@ -135,7 +144,7 @@ class Replicas:
             tensor = torch_api.unwrapped(copy_to(original.detach(), device))
         tensor.requires_grad = original.requires_grad
         reference = weakref.ref(original, _forgetter(weakref.ref(self), id(original)))
-        replica = _Replica(original, reference, tensor, batches)
+        replica = Replica(original, reference, tensor, batches)
         self._copies.setdefault(id(original), {})[device] = replica
         _watched_for_steps().add(self)
         return tensor

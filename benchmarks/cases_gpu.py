@@ -1,0 +1,82 @@
+"""What a call on a GPU costs the host. These run on mock CUDA, with its kernels skipped.
+
+tests/mock_cuda/run build/mock-gpu/env/bin/python benchmarks/run.py gpu_add gpu_mlp gpu_far
+"""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from harness import OURS, TORCH, Case, Contenders, Step
+from torch import nn
+
+from torch2jax import torch2jax
+
+CALLS = 100
+
+
+def host_only(step: Step) -> Step:
+    """The first run computes its values, so that the contenders can be compared."""
+    context: Callable[[], Any] = contextlib.nullcontext
+
+    def run() -> Any:
+        nonlocal context
+        with context():
+            result = jax.block_until_ready(step())
+        context = importlib.import_module("mock_cuda").without_values
+        return result
+
+    return run
+
+
+def chain(fn: Callable[..., Any], x: Any, *others: Any) -> Any:
+    for _ in range(CALLS):
+        x = fn(x, *others)
+    return x
+
+
+def contenders(ours: Callable[..., Any], plain: Callable[..., Any], count: int) -> Contenders:
+    values = [np.full((4, 16), 0.5, np.float32)] * count
+
+    def jitted() -> Step:
+        f, arrays = torch2jax(ours), jax.device_put(values)
+        step = jax.jit(lambda *arrays: chain(f, *arrays))
+        return host_only(lambda: step(*arrays))
+
+    def in_torch() -> Step:
+        tensors = [torch.tensor(value, device="cuda:0") for value in values]
+        return host_only(torch.no_grad()(lambda: chain(plain, *tensors)))
+
+    return {OURS: jitted, TORCH: in_torch}
+
+
+def mlp(device: str) -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(16, 16), nn.ReLU()))).to(device)
+
+
+def add(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a + b
+
+
+def case(title: str, make: Callable[[], Contenders], target: float) -> Case:
+    return Case(f"host's cost on a GPU: {title}", make, (TORCH,), target, calls=CALLS, threads=1)
+
+
+def weights_on(device: str) -> Callable[[], Contenders]:
+    return lambda: contenders(mlp(device), mlp("cuda:0"), 1)
+
+
+CASES = {}
+if "MOCK_CUDA_BUILD" in os.environ:
+    CASES = {
+        "gpu_add": case("a + b", lambda: contenders(add, add, 2), 10),
+        "gpu_mlp": case("8-layer MLP", weights_on("cuda:0"), 1.3),
+        "gpu_far": case("the MLP, with its weights on another GPU", weights_on("cuda:1"), 3),
+        "gpu_host": case("the MLP, with its weights on the host", weights_on("cpu"), 3),
+    }
