@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import XLA_ERRORS, close, normal
+from support import XLA_ERRORS, close, normal, tensor
 
 from torch2jax import torch2jax
-from torch2jax._execute import statistics
+from torch2jax._execute import borrowed, statistics
 from torch2jax._execute.autograd import memory, tapes
 from torch2jax.errors import PerformanceWarning
 
@@ -206,3 +206,34 @@ def test_the_budget_counts_nodes_but_not_what_has_gone_or_was_there():
     weights = torch.ones(MB // 4)
     assert bytes_for(long, normal(2)) > 500 * 400
     assert bytes_for(lambda x: [x.exp().exp(), x * weights][1], jnp.ones(MB // 4)) < MB / 10
+
+
+def first_row_in_place(x, w):
+    out = x.clone()
+    out[0] *= w[0]  # torch hides what this saves inside another node.
+    return out
+
+
+SAVERS = {
+    "views": lambda x, w: (x.T @ w[:, ::2]).tanh().sum() * x.exp(),
+    "lists": lambda x, w: (x * w)[x.argsort(0)[:, 0]].sin(),
+    "a write to a view": first_row_in_place,
+    "a checkpoint": lambda x, w: torch.utils.checkpoint.checkpoint(
+        torch.mul, x, w, use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_later_graphs_hold_no_input_either(name, monkeypatch):
+    """From the second call on, the saved tensors are looked up after the run, where that works."""
+    monkeypatch.setattr(borrowed, "reclaim", lambda *_: pytest.fail("An input was still held."))
+    f, sizes = torch2jax(SAVERS[name]), []
+    for seed in range(3):
+        x, w = normal(2, 100, 100, seed=seed) / 9
+        result, pullback = jax.block_until_ready(jax.vjp(f, x, w))
+        sizes.append(tapes.held_bytes())
+        inputs = tensor(x, grad=True), tensor(w, grad=True)
+        expected = torch.autograd.grad(SAVERS[name](*inputs), inputs, tensor(result))
+        close(pullback(result), expected, 1e-3)
+    assert sizes == [sizes[0]] * 3

@@ -1,6 +1,7 @@
 """torch's private API for running autograd and `vmap` with little Python, and for watching them."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +39,36 @@ def gradients(
         return _run_backward(roots, seeds, False, False, leaves, True, False)
     with torch.autograd.set_multithreading_enabled(False):  # Stay on this thread and its stream.
         return _run_backward(roots, seeds, False, False, leaves, True, False)
+
+
+def saved_by(nodes: Iterable[Any]) -> list[Any] | None:
+    """A handle on each tensor that the `nodes` have saved, or None if some may be out of reach.
+
+    A handle has the tensor as `data`, an `unpack_hook`, and `register_hooks(pack, unpack)`.
+    """
+    if not hasattr(_C._autograd.SavedTensor, "unpack_hook"):  # torch is too old.
+        return None
+    handles: list[Any] = []
+    for node in nodes:
+        node_type: Any = type(node)
+        names = _saved_attributes(node_type)
+        if names is None:
+            return None
+        for name in names:
+            try:
+                saved = getattr(node, name)
+            except RuntimeError:  # It is part of an older graph, which has been used up.
+                return None
+            handles += saved if type(saved) is tuple else (saved,)
+    return handles
+
+
+@functools.cache
+def _saved_attributes(node_type: type) -> tuple[str, ...] | None:
+    """None for a node that wraps another, or that Python has no class for."""
+    if node_type.__name__ in ("CopySlices", "CppFunction"):
+        return None
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
 
 
 def in_function_forward() -> bool:

@@ -17,7 +17,7 @@ from .._program.program import Derivative, Program
 from .._program.signature import Signature
 from ..errors import DerivativeWarning
 from .autograd import cuts, intermediates
-from .autograd.graph import Graph
+from .autograd.graph import Graph, Saving
 from .context import RunContext
 from .invoke import like_forward
 from .repeats import is_repeatable
@@ -51,37 +51,40 @@ class Recorder:
         self._signature = program.signature
 
     def record(
-        self, operands: Sequence[Tensor], portable: bool = False
+        self, operands: Sequence[Tensor], saving: Saving | None = None
     ) -> tuple[Graph, list[Tensor]]:
-        """The graph and the outputs. The first such run of the function is watched for cuts."""
+        """The graph, which is portable if `saving` is given, and the outputs.
+
+        The first such run of the function is watched for cuts.
+        """
         signature = self._signature
         policy, watched = learned[signature].policy, _checked(signature).watched_inputs
         # A function mode breaks up compiled code, and keeps a frozen transformer layer off its
         # inference path. A real run must not differ from the others, so those are watched apart.
         would_differ = policy.compiled or (policy.has_attention and is_repeatable(signature))
         if self._program.order or self._wrt in watched or would_differ:
-            return self.under(locks.NO_LOCK, operands, portable)
-        return self.watching_for_cuts(operands, portable)
+            return self.under(locks.NO_LOCK, operands, saving)
+        return self.watching_for_cuts(operands, saving)
 
     def watching_for_cuts(
-        self, operands: Sequence[Tensor], portable: bool = False
+        self, operands: Sequence[Tensor], saving: Saving | None = None
     ) -> tuple[Graph, list[Tensor]]:
         watch = cuts.Watch(operands, self._wrt, learned[self._signature].policy.closed_over)
-        graph, outputs = self.under(watch, operands, portable)
+        graph, outputs = self.under(watch, operands, saving)
         checked = _checked(self._signature)
         checked.findings[_outline(graph)] = watch.findings(graph, outputs)
         checked.watched_inputs.add(self._wrt)
         return graph, outputs
 
     def under(
-        self, mode: Any, operands: Sequence[Tensor], portable: bool = False
+        self, mode: Any, operands: Sequence[Tensor], saving: Saving | None = None
     ) -> tuple[Graph, list[Tensor]]:
         def run(tracked: list[Tensor]) -> list[Tensor]:
             with mode:
                 return self._evaluate(self._program, tracked, self._context)
 
         graph = Graph(self._wrt, learned[self._signature].policy.compiled, self._context.traced)
-        return graph, graph.record(run, operands, portable)
+        return graph, graph.record(run, operands, saving is not None, saving or Saving.HOOKED)
 
 
 def _outline(graph: Graph) -> Any:

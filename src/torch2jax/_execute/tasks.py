@@ -1,18 +1,21 @@
 """Evaluates a task: its program, and the keeping or claiming of a graph around it."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from .._base.side_table import SideTable
 from .._modes import randomness
 from .._observe.learned import learned
 from .._program.operand import ROWS, factor_sizes
+from .._program.policy import Policy
 from .._program.program import Derivative
 from .._program.task import Task
 from ..errors import ContractError, MissingDerivative
 from . import lean, repeats
 from .autograd import tapes
-from .autograd.graph import Graph
+from .autograd.graph import Graph, Saving
 from .autograd.tapes import Queue
 from .context import RunContext
 from .evaluate import evaluate, lacks_derivative
@@ -20,6 +23,8 @@ from .recording import Recorder
 from .statistics import Recomputation, of_task
 
 Claim = tuple[tapes.Tape | Recomputation, int]  # What `tapes.claim` returns.
+# For each recording task: the policy under which its graph was surveyed, and what followed.
+_savings: SideTable[list[Any]] = SideTable("saving", lambda _: [None, None])
 
 
 def run_task(
@@ -96,7 +101,10 @@ def _record(
     shape = program.ticket.local_shape(sizes)
     keep = known.policy.keep_graph
     recorder = Recorder(evaluate, program, task.record, context.with_passes(1))
-    graph, outputs = recorder.record(operands, portable=keep)
+    saving = _saving(task, known.policy) if keep else None
+    graph, outputs = recorder.record(operands, saving)
+    if saving in (Saving.SURVEYED, Saving.SEARCHED):
+        _savings[task][:] = known.policy, Saving.SEARCHED if graph.is_searchable else Saving.HOOKED
     serial = tapes.NO_TAPE
     if keep:
         nbytes = graph.nbytes(except_in=(*known.policy.closed_over, *operands))
@@ -106,6 +114,13 @@ def _record(
         lean.note_graph(task, graph, nbytes)
     ticket = tapes.make_ticket(serial, shape, sizes.get(ROWS, 0))
     return [*(outputs[j].detach() for j in task.kept), ticket.to(context.device, non_blocking=True)]
+
+
+def _saving(task: Task, policy: Policy) -> Saving:
+    if policy.observe or policy.compiled or not repeats.is_repeatable(task.signature):
+        return Saving.HOOKED
+    surveyed_under, saving = _savings[task]
+    return saving if surveyed_under is policy else Saving.SURVEYED
 
 
 def _graph_for(

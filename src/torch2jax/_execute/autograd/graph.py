@@ -1,6 +1,7 @@
 """One run's autograd graph, which can outlive the buffers that the run borrowed."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,14 @@ from .saved import SavedTensors
 _GRAPH_BYTES = 2048
 _NODE_BYTES = 640
 _SAVED_TENSOR_BYTES = 640
+
+
+class Saving(enum.Enum):
+    """How a portable graph finds the tensors that it has saved of XLA's buffers."""
+
+    HOOKED = enum.auto()  # Hooks see each tensor as it is saved.
+    SURVEYED = enum.auto()  # As with HOOKED, and `Graph.is_searchable` is found out.
+    SEARCHED = enum.auto()  # The saved tensors are looked up afterwards, which is faster.
 
 
 class Graph:
@@ -37,9 +46,14 @@ class Graph:
         self.may_have_hooks = False  # On its tensors or nodes. They can change a gradient.
         self.opaque_nodes: list[Any] = []
         self.node_count = 0
+        self.is_searchable = False  # Graphs like this one can be `Saving.SEARCHED`.
 
     def record(
-        self, run: Callable[[list[Tensor]], list[Tensor]], inputs: Sequence[Tensor], portable: bool
+        self,
+        run: Callable[[list[Tensor]], list[Tensor]],
+        inputs: Sequence[Tensor],
+        portable: bool,
+        saving: Saving = Saving.HOOKED,
     ) -> list[Tensor]:
         """Runs `run(inputs)`. A `portable` graph can be used by a later call, after `attached`."""
         tracked, leaves = list(inputs), []
@@ -52,17 +66,22 @@ class Graph:
             tracked[i] = tensor.view_as(tensor)
         self._note_inputs(tracked, _edge)
         saved = self._saved = SavedTensors(inputs) if portable else None
+        hooked = None if saving is Saving.SEARCHED else saved
         hooks_before = autograd_api.hooks_made()
         try:
-            with saved.hooks(self._compiled) if saved else contextlib.nullcontext():
+            with hooked.hooks(self._compiled) if hooked else contextlib.nullcontext():
                 outputs = run(tracked)
         finally:
             self._draws = randomness.take_latest()
             if saved:
                 saved.inputs = None
         self.may_have_hooks = autograd_api.hooks_made() != hooks_before
-        self._note_outputs(outputs)
-        if portable:
+        nodes = self._note_outputs(outputs)
+        if saved and saving is Saving.SEARCHED:
+            self.is_searchable = saved.take_over(nodes) and not self.opaque_nodes
+        elif saved and saving is Saving.SURVEYED:
+            self.is_searchable = not self.opaque_nodes and saved.are_all_in(nodes)
+        if saved:
             # The graph refers to its leaves, which must not go on pointing at XLA's buffers.
             for leaf in leaves:
                 leaf.data = leaf.new_empty(0)
@@ -82,13 +101,15 @@ class Graph:
         self.entries = {i: edge(inputs[i]) for i in self.wrt}
         self._input_types = {i: _type(inputs[i]) for i in self.wrt}
 
-    def _note_outputs(self, outputs: Sequence[Tensor]) -> None:
+    def _note_outputs(self, outputs: Sequence[Tensor]) -> set[Any]:
+        """Returns the graph's nodes."""
         self.output_types = [_type(t) for t in outputs]
         self.exits = [_edge(t.view_as(t)) if t.requires_grad else None for t in outputs]
         nodes = self._nodes()
         self.node_count = len(nodes)
         self.opaque_nodes = list(filter(checks.is_opaque, nodes))
         self.reaches_an_input = any(edge.node in nodes for edge in self.entries.values())
+        return nodes
 
     def _nodes(self) -> set[Any]:
         exits = (edge.node for edge in self.exits if edge is not None)
@@ -100,7 +121,7 @@ class Graph:
         return list(filter(torch_api.is_python_node, self.opaque_nodes))
 
     def nbytes(self, except_in: Sequence[Tensor]) -> int:
-        """What a portable graph keeps alive. The tensors `except_in` would live without it."""
+        """What the graph keeps alive. The tensors `except_in` would live without it."""
         assert self._saved is not None
         objects = self.node_count * _NODE_BYTES + self._saved.count * _SAVED_TENSOR_BYTES
         return _GRAPH_BYTES + objects + self._saved.nbytes(self.functions, except_in)
