@@ -127,6 +127,7 @@ REFUSED = {
     "statistics": (lambda x: [F.batch_norm(x, STATE.data, x[0], training=True)], "writes to"),
     "write to a row": (lambda x: [x[x[0].argmax()].zero_()], "indexed with a 0-d tensor"),
     "write to NumPy": (lambda x: [torch.from_numpy(ARRAY).zero_()], "NumPy"),
+    "data": (lambda x: [setattr(x, "data", x + 1), x][1:], "assigns"),
     "generator": (lambda x: [torch.rand(2, generator=torch.Generator())], "Generator"),
     "sparse": (lambda x: [x * SPARSE], "sparse"),
 }

@@ -164,6 +164,7 @@ def test_integers_wrap_around():
         "arithmetic": lambda x: (x + 200, x * x, -x, x - 255, x**5, x << 3, x >> 9),
         "sums": lambda x: (x.sum(), x.cumsum(0), x.sum(dtype=torch.uint8), (x > 3).sum()),
         "casts": lambda x: (x.to(torch.int8), (x * 1.5).to(torch.uint8), (x / 7).bool()),
+        "comparisons": lambda x: (x == 259, x < -1, x > 300, x < 3.5),
         "large powers": lambda x: 3 ** x.long(),
     }
     assert_each_like_torch(functions, torch.tensor([0, 3, 128, 255], dtype=torch.uint8))

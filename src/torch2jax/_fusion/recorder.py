@@ -70,7 +70,8 @@ class Recorder(compat.TorchDispatchMode):
             return True
         nodes, values = needed_for(self.nodes, [self.read(tensor)], checks=False)
         sources = values.difference(*(node.outputs for node in nodes))
-        return not sources <= self.literals.keys() or any(n.ordinal is not None for n in nodes)
+        may_draw = any(n.ordinal is not None or n.foreign_ordinal is not None for n in nodes)
+        return may_draw or not sources <= self.literals.keys()
 
     def forbid_writes(self, tensors: Sequence[Tensor], why: str) -> None:
         for tensor in map(torch_api.unwrapped, tensors):
@@ -176,6 +177,8 @@ class Recorder(compat.TorchDispatchMode):
                 rewritten = REWRITES[name](op, *compat.named_arguments(op, args, kwargs).values())
             if rewritten is not None:
                 return rewritten
+        if torch.Tag.data_dependent_output in op.tags:
+            return self._with_data(op, args, kwargs)
         try:
             results = op(*args, **kwargs)
         except compat.NEEDS_DATA:
@@ -189,10 +192,9 @@ class Recorder(compat.TorchDispatchMode):
         if name in _FILLS:
             fill = compat.named_arguments(op, args, kwargs).get(_FILLS[name], _FILLS[name])
             op, args, kwargs = aten.full.default, (results.shape, fill), {"dtype": results.dtype}
-        node = self._record(op, args, kwargs, flatten(results))
-        for position, (tensor, value) in enumerate(
-            zip(flatten(results), node.outputs, strict=True)
-        ):
+        tensors = flatten(results)
+        node = self._record(op, args, kwargs, tensors)
+        for position, (tensor, value) in enumerate(zip(tensors, node.outputs, strict=True)):
             if value is not None and op.is_view:
                 self._bind(tensor, View(value, self._alias(args[0]), node, position))
             elif value is not None:
@@ -206,14 +208,9 @@ class Recorder(compat.TorchDispatchMode):
         last = offset + sum((n - 1) * s for n, s in zip(result.shape, result.stride(), strict=True))
         memory = self._aliases.memory(root)
         outside = result.numel() and (offset < 0 or last >= memory.value.shape[0])
-        shifted = root.closed_over and root.offset
-        if (
-            outside
-            or shifted
-            or result.dtype != root.value.dtype
-            or source.is_conj()
-            or source.is_neg()
-        ):
+        shifted = root.closed_over and root.offset  # Its stand-in starts at offset 0.
+        reinterpreted = result.dtype != root.value.dtype or source.is_conj() or source.is_neg()
+        if outside or shifted or reinterpreted:
             raise Untraceable("uses as_strided on memory that is not simply a tensor's own")
         layout = list(result.shape), list(result.stride()), offset
         return self._aliases.view(memory, "as_strided", Value.like(result), *layout)
@@ -224,9 +221,8 @@ class Recorder(compat.TorchDispatchMode):
             raise Untraceable("changes the shape of a tensor that it closes over")
         if name in ("resize_", "resize_as_") and tensor.numel() == 0:
             op(*args, **kwargs)
-            self._bind(
-                tensor, self._alias(self._functional(aten.zeros_like.default, (tensor,), {}))
-            )
+            zeros = self._functional(aten.zeros_like.default, (tensor,), {})
+            self._bind(tensor, self._alias(zeros))
         elif name in ("resize_", "resize_as_"):
             op(*args, **kwargs)
             self._bind(tensor, self._strided(tensor, tensor))
