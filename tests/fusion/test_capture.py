@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emitted import as_jax, assert_like_torch, with_gradient
+from jax import export
 from torch.distributions import Distribution, Normal
 from torch.utils.checkpoint import checkpoint
 
@@ -218,6 +219,6 @@ def test_emitted_code_lowers_for_every_platform():
     tensors = X, torch.tensor([0, 2, 1])
     function = jax.jit(as_jax(with_gradient(fn), tensors))
     with torch_semantics():
-        export = jax.export.export(function, platforms=["cpu", "cuda", "tpu"])
-        exported = export(*map(to_numpy, tensors), key=jax.random.key(0))
+        lower = export.export(function, platforms=["cpu", "cuda", "tpu"])
+        exported = lower(*map(to_numpy, tensors), key=jax.random.key(0))
     assert exported.out_avals[-1].shape == X.shape

@@ -78,13 +78,14 @@ def test_reductions_with_ties_and_nan():
         name: lambda x, f=f: f(x, 1)
         for name, f in named(
             torch,
-            "max min amax amin median nanmedian cummax cummin cumsum cumprod logsumexp softmax "
+            "max min amax amin median nanmedian cummax cummin cumsum logsumexp softmax "
             "log_softmax nansum var prod logcumsumexp",
         ).items()
     }
     functions |= {
         "sort": lambda x: x.sort(stable=True, dim=1),
         "sort down": lambda x: x.sort(stable=True, dim=1, descending=True),
+        "cumprod": lambda x: (x[:2].cumprod(1), x.detach().cumprod(1)),
         "max of all": lambda x: x[:2].max(),
         "max_pool": lambda x: F.max_pool2d(x[None], 2, 1, 1, return_indices=True),
         "adaptive_max_pool": lambda x: F.adaptive_max_pool2d(x[None], (2, 4), True),

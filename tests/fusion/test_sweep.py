@@ -45,14 +45,19 @@ PARTLY_IN_TORCH = """
 """
 # ...or has no fixed graph, since it reads values into Python or is sparse.
 UNTRACEABLE = """
-    allclose argwhere chalf cov equal index_fill index_put item linalg.lstsq
+    allclose argwhere cov equal index_fill index_put item linalg.lstsq
     linalg.lstsq.grad_oriented masked_select narrow nn.functional.ctc_loss
     nn.functional.gaussian_nll_loss nonzero repeat_interleave sparse.mm.reduce sparse.sampled_addmm
     tensor_split to_sparse unique unique_consecutive
 """
+# No JAX array can be the sample: one reads memory outside its argument, and one is complex32.
+IMPOSSIBLE = ("as_strided.partial_views", "chalf")
+# torch does not say which of equal values these point to, and only float32 samples have no ties.
+INDEX_IS_FREE = ("kthvalue", "topk", "mode")
 # The signs of their vectors are the solver's choice. torch's samples say how to remove them.
 SIGN_IS_FREE = ("svd", "linalg.svd", "linalg.eig", "linalg.eigh")
 OPERATORS = [op for op in database.op_db if not op.name.startswith("jiterator")]  # Those need CUDA.
+FINISHED = itertools.count(1)
 
 
 def has_gradient(op):
@@ -78,6 +83,8 @@ class Sample:
         results = self.op.get_op()(first, *args, **kwargs)
         if self.moving or self.op.name in SIGN_IS_FREE:
             results = self.sample.output_process_fn_grad(results)
+        if self.op.name in INDEX_IS_FREE and first.dtype != torch.float32:
+            results = results[0]
         results = [
             torch.tensor(y) if isinstance(y, bool | float) else y
             for y in _pytree.tree_leaves(results)
@@ -182,12 +189,13 @@ def unseeded(monkeypatch, x64):
     """The samples of random operators seed torch's generator, which a fused function may not."""
     monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *args, **kw: op(*args, **kw))
     yield
-    if EVERYTHING:
+    if next(FINISHED) % 50 == 0:  # Or compiled programs would fill the memory.
         jax.clear_caches()
 
 
 def chosen(dtype):
     ops = [op for op in OPERATORS if dtype in op.supported_dtypes("cpu")]
+    ops = [op for op in ops if op.full_name not in IMPOSSIBLE]
     return [op for op in ops if EVERYTHING or op.full_name in QUICK.split()]
 
 
@@ -206,7 +214,7 @@ def test_float32(op):
 
 OTHER_DTYPES = [
     pytest.param(op, dtype, id=f"{op.full_name}-{dtype}")
-    for dtype in (torch.int64, torch.bfloat16, torch.complex64)
+    for dtype in (torch.complex64, torch.bfloat16, torch.int64)
     for op in chosen(dtype)
     if EVERYTHING
 ]
@@ -222,5 +230,5 @@ def test_values_in_other_dtypes(op, dtype):
 
 def test_nine_in_ten_differentiable_operators_are_wholly_in_xla():
     differentiable = {op.full_name for op in OPERATORS if has_gradient(op)}
-    outside = differentiable & {*PARTLY_IN_TORCH.split(), *UNTRACEABLE.split()}
+    outside = differentiable & {*PARTLY_IN_TORCH.split(), *UNTRACEABLE.split(), *IMPOSSIBLE}
     assert 0 < len(outside) <= 0.1 * len(differentiable)

@@ -4,10 +4,11 @@ torch reports a failure in an `info` tensor, which a separate operator then chec
 from 1, and JAX's from 0.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -290,4 +291,25 @@ def _eig(op: Op, a: Array) -> Any:
 
 @linalg("linalg_matrix_exp")
 def _matrix_exp(op: Op, a: Array) -> Array:
-    return jax.scipy.linalg.expm(a, max_squarings=48)
+    """exp(a) = exp(a / 2ⁿ)^(2ⁿ), with n such that 20 terms of the series suffice.
+
+    Each squaring doubles the error, and this needs fewer than JAX's Padé approximation.
+    """
+    times = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    size = jnp.abs(a).sum(-2, keepdims=True).max(-1, keepdims=True)
+    limit = 3 if size.dtype == np.float32 else 1
+    halvings = jnp.where(jnp.isfinite(size), jnp.ceil(jnp.log2(jnp.maximum(size / limit, 1))), 0)
+    a = jnp.where(jnp.isfinite(size), a * 0.5**halvings, np.nan)
+    square = times(a, a)
+    powers, fourth = [_identity_like(a), a, square, times(square, a)], times(square, square)
+    *blocks, result = (
+        sum(power * (1 / math.factorial(first + k)) for k, power in enumerate(powers))
+        for first in range(0, 20, 4)
+    )
+    for block in reversed(blocks):
+        result = block + times(result, fourth)
+
+    def squared(step: Array, x: Array) -> Array:
+        return jnp.where(step < halvings, times(x, x), x)
+
+    return lax.fori_loop(np.int32(0), cast(halvings.max(), np.int32), squared, result)

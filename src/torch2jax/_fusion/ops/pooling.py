@@ -116,7 +116,9 @@ def _fractional_max_pool(
         step = cast(last / max(count - 1, 1), samples.dtype)
         starts = cast((jnp.arange(count) + offset) * step, np.int32) - cast(offset * step, np.int32)
         indices = starts.at[..., -1].set(last)[..., None] + jnp.arange(width)
-        indices = indices.reshape(*x.shape[:-rank], *[-1 if j == k else 1 for j in range(rank)])
+        indices = indices.reshape(
+            *x.shape[:-rank], *[count * width if j == k else 1 for j in range(rank)]
+        )
         shape = (*x.shape[:axis], count, width, *x.shape[axis + 1 :])
         x, numbers = _best(
             [gather(a, axis, indices).reshape(shape) for a in (x, numbers)], axis + 1
