@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "fast_path.h"
+#include "watch.h"
 
 namespace torch2jax {
 namespace {
@@ -49,6 +50,7 @@ class Call {
     // Python code runs before the fast path does, and may withdraw it.
     held_[0] = nb::borrow(fast_path_.function);
     held_[1] = nb::borrow(fast_path_.views);
+    held_[2] = nb::borrow(fast_path_.watched);
   }
   ~Call() { frame_->Close(); }
 
@@ -114,8 +116,13 @@ class Call {
     if (gpu_) Insist([&] { Method(gpu_, hooks.enter); });
   }
 
+  bool ClosureIsUnchanged() const {
+    PyObject* watched = fast_path_.watched.ptr();
+    return watch::Unchanged(PyTuple_GetItem(watched, 0), PyTuple_GetItem(watched, 1));
+  }
+
   void Run() {
-    if (!fast_path_.function) {
+    if (!fast_path_.function || !ClosureIsUnchanged()) {
       Method(runner_, hooks.run, PythonFrame());
     } else if (nb::object rest = fast_path::Run(*frame_, fast_path_); !rest.is_none()) {
       Method(runner_, hooks.resume, PythonFrame(), rest);
@@ -143,7 +150,7 @@ class Call {
   }
 
   Frame* frame_;
-  nb::object runner_, held_[2];
+  nb::object runner_, held_[3];
   registry::FastPath fast_path_;
   nb::object python_frame_, caller_, gpu_;
   nb::object error_;  // The latest exception. None for a failure without one, and null for success.

@@ -7,6 +7,7 @@
 #include "handlers.h"
 #include "registry.h"
 #include "views.h"
+#include "watch.h"
 
 namespace nb = nanobind;
 using torch2jax::Frame;
@@ -50,8 +51,9 @@ NB_MODULE(_core, m) {
   });
   m.def("set_fast_path", [](std::string_view name, nb::handle runner, int32_t ordinal,
                             uintptr_t stream, nb::handle function, bool bare,
-                            nb::handle_t<torch2jax::Views> views) {
-    torch2jax::registry::SetFastPath(name, runner, {ordinal, stream}, {function, bare, views});
+                            nb::handle_t<torch2jax::Views> views, nb::tuple watched) {
+    torch2jax::registry::SetFastPath(name, runner, {ordinal, stream},
+                                     {function, bare, views, watched});
   });
   m.def("clear_fast_paths", &torch2jax::registry::ClearFastPaths);
   m.def("set_call_hooks", &torch2jax::SetCallHooks);
@@ -63,4 +65,6 @@ NB_MODULE(_core, m) {
     return nb::make_tuple(counts.succeeded, counts.failed);
   });
   m.def("active_calls", &torch2jax::ActiveCalls);
+  m.def("read_watched", &torch2jax::watch::Read);
+  m.def("watched_unchanged", &torch2jax::watch::Unchanged);
 }

@@ -19,6 +19,7 @@ struct FastPath {
   nanobind::handle function;  // Of the input tensors. Null if there is no fast path.
   bool bare = false;          // It returns the one output itself, and not a list of outputs.
   nanobind::handle views;     // A `Views`.
+  nanobind::handle watched;   // `(probes, readings)`. It applies only while those are unchanged.
 };
 
 struct Entry {

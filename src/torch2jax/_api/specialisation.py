@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from .. import _core
 from .._base import trees
 from .._base.trees import Branch
 from .._compat import jax_api
@@ -13,12 +14,17 @@ from .._observe.learned import learned
 from .._primitive.call import call, seed_length
 from .._primitive.fused_sharding import run_on_auto_axes, undeclared_mesh
 from .._primitive.retention import Retained
-from .._primitive.sharding import find_layout, run_per_shard
+from .._primitive.rules import wait_for
+from .._primitive.sharding import combine_scalars, find_layout, run_per_shard
 from .._program.function import Function
 from .._program.program import Call
+from .._program.signature import Signature
 from .._trial.examples import Example
 from .._trial.inference import infer
 from .._trial.operands import describe_inputs, rows_axes
+
+# Once this many trials in a row have found the same types, they are taken to be settled.
+_TRIALS_OF_STATE = 3
 
 
 class Specialisation:
@@ -29,16 +35,26 @@ class Specialisation:
         structure: Branch,
         arrays: Sequence[Any],
         key: Any,
+        earlier: "Specialisation | None" = None,
     ) -> None:
+        """`earlier` was made for the same kind of arguments, and has become stale."""
         avals = [jax.typeof(array) for array in arrays]
         rows = rows_axes(function, structure, avals)
         mesh = undeclared_mesh(function, avals)
         layout = find_layout(function, structure, avals, rows) if mesh is None else None
         words = None if key is None else seed_length(key)
         inputs = describe_inputs(function, examples, structure, avals, rows, layout, words)
-        signature = self.signature = infer(inputs, examples, arrays, layout)
+        # Fusion builds the closure's values into the program, so nothing of that can be reused.
+        reusable = earlier.signature if earlier and not function.options.fuse else None
+        signature = infer(inputs, examples, arrays, layout, reusable)
+        self.signature: Signature = signature
+        self._learned = learned[signature]
+        self._trials: int = 1
+        self._note_updated_arguments()
+        if earlier is not None and signature is reusable:
+            vars(self).update(vars(earlier) | vars(self), _trials=earlier._trials + 1)
+            return
         self._retained = Retained(signature)
-        self._bindings = learned[signature].bindings
         self._build = trees.builder(signature.result_structure)
         self._plan, program = None, Call(signature)
         if function.options.fuse:
@@ -51,10 +67,14 @@ class Specialisation:
             if mesh is not None:
                 return run_on_auto_axes(mesh, functools.partial(call, program), *operands)
             if layout is None:
-                return call(program, *operands)
-            return run_per_shard(layout, signature, functools.partial(call, program), *operands)
+                return combine_scalars(signature, call(program, *operands))
+            body = functools.partial(call, program)
+            return combine_scalars(signature, run_per_shard(layout, signature, body, *operands))
 
         staged.__name__ = staged.__qualname__ = function.name
+        # Outside `jit`, the primitive itself waits for each call, a backward one included. JAX
+        # would not wait for one that lies inside our `jit`. But `shard_map` is slow without one.
+        self._run_eagerly = staged if layout is None and not self._plan else None
         # `jit` gives an eager call JAX's fast dispatch, and caches the tracing of any other.
         self._run: Callable[..., list[Any]] = jax.jit(staged, inline=jax_api.INLINE)
         if function.options.has_side_effect and layout is None:
@@ -62,34 +82,53 @@ class Specialisation:
             # a `scan` would then be reused inside one, and move the effect out of the loop.
             self._run = staged
 
+    def _note_updated_arguments(self) -> None:
+        seen = self._learned.observations
+        updated = seen.updated_arguments if seen else frozenset()
+        firsts: dict[trees.Path, int] = {}
+        for index, path in enumerate(
+            trees.paths(self.signature.inputs.structure) if updated else ()
+        ):
+            firsts.setdefault(path[:2], index)
+        # See `updated_arguments.py`. Those that hold arrays, each with the index of its first.
+        self.updated_containers = [(path, firsts[path]) for path in updated if path in firsts]
+        self.updated_statics = [path for path in updated if path not in firsts]
+
     def is_stale(self) -> bool:
-        """Whether the function was fused, and has changed since."""
-        return self._plan is not None and self._plan.is_stale()
+        """Whether the closure has changed, so that the types of the results may have too."""
+        known = self._learned
+        if self._plan is not None and self._plan.obstacle is None:
+            return self._plan.is_stale() or not known.is_current()
+        if self.signature.declared:
+            return False  # The call itself will notice, and is then observed.
+        if known.closure_changed() and known.policy.observe:
+            return True
+        # A function that carries state may change its own shapes, as one that grows a cache does.
+        seen = known.observations
+        is_stateful = seen is not None and seen.carried_state and not seen.state_is_reset
+        return bool(is_stateful and self._trials < _TRIALS_OF_STATE and jax_api.is_eager())
 
     def run(self, *operands: Any) -> list[Any]:
         if self._plan is not None:
             operands = (*operands, *self._plan.operands())
-        assert self._bindings is not None
-        if (trace := jax_api.outermost_trace()) is not None:
-            with self._bindings.watching(trace):
-                return _awaited(self._run(*operands))
-        self._bindings.forget()
-        return _awaited(self._run(*operands))
+        known, before = self._learned, _core.call_counts()
+        trace = jax_api.outermost_trace()
+        if trace is None:
+            known.bindings.forget()
+            return self._awaited(self._run(*operands), before)
+        known.note_transformation("trace")
+        run = self._run_eagerly if jax_api.is_eager() else None
+        with known.bindings.watching(trace):
+            return self._awaited((run or self._run)(*operands), before)
+
+    def _awaited(self, outputs: list[Any], before: tuple[int, int]) -> list[Any]:
+        """An eager call must have run before its caller can change what the function reads."""
+        if self._plan is None or self._plan.obstacle:
+            wait_for(outputs, self.signature, before)
+        return outputs
 
     def result(self, outputs: list[Any], arrays: Sequence[Any]) -> Any:
         """The user's result, from what `run` returned for these `arrays`."""
         for position, argument in self.signature.forwarded:
             outputs.insert(position, arrays[argument])
         return self._build(outputs)
-
-
-def _awaited(outputs: list[Any]) -> list[Any]:
-    """An eager call must have run before its caller changes anything that the function reads.
-
-    On a GPU that would be a sync, so it is left to the events that order the streams.
-    """
-    for output in outputs[:1]:
-        array = jax_api.concrete(output) if isinstance(output, jax_api.Tracer) else output
-        if isinstance(array, jax.Array) and jax_api.is_on_cpu(array):
-            array.block_until_ready()
-    return outputs

@@ -21,6 +21,7 @@ from .._primitive import startup
 from .._program.function import Function
 from .._trial.examples import Example
 from .specialisation import Specialisation
+from .updated_arguments import note_use, with_stand_ins
 
 _MAX_SPECIALISATIONS = 256
 
@@ -45,6 +46,18 @@ def accepts_rng(fn: Any) -> bool:
         return "rng" in inspect.signature(getattr(fn, "forward", fn)).parameters
     except (TypeError, ValueError):  # A builtin.
         return False
+
+
+def signature_with_rng(fn: Any) -> inspect.Signature:
+    """That of the torch function, without its annotations, which are of tensors."""
+    try:
+        own = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
+    except (TypeError, ValueError):  # A builtin.
+        own = inspect.signature(lambda *args, **kwargs: None).parameters.values()
+    parameters = [p.replace(annotation=p.empty) for p in own]
+    if all(p.name != "rng" for p in parameters):
+        parameters.append(inspect.Parameter("rng", inspect.Parameter.KEYWORD_ONLY, default=None))
+    return inspect.Signature(sorted(parameters, key=lambda p: p.kind))
 
 
 class Wrapped:
@@ -83,11 +96,18 @@ class Wrapped:
             jax_api.x64_enabled(),
         )
         specialisation = self._specialisations.get(identity)
-        if specialisation is not None and specialisation.is_stale():
-            self._specialisations.pop(identity, None)
-            specialisation = None
-        if specialisation is None:
-            specialisation = self._specialise(identity, structure, arrays, key)
+        if specialisation is None or specialisation.is_stale():
+            made = Specialisation(
+                self._function, self._examples, structure, arrays, key, specialisation
+            )
+            specialisation = self._remember(identity, made)
+        if specialisation.updated_statics and not jax_api.is_eager():
+            replaced = with_stand_ins(args, kwargs, specialisation.updated_statics)
+            if replaced is not None:
+                self._specialisations.pop(identity, None)  # It would keep the objects alive.
+                return self(*replaced[0], **replaced[1], **({} if key is None else {"rng": key}))
+        if specialisation.updated_containers:
+            note_use(self._function, specialisation.updated_containers, arrays)
         operands = arrays if key is None else (*arrays, key)
         try:
             outputs = specialisation.run(*operands)
@@ -131,14 +151,17 @@ class Wrapped:
                 label = f"{self._function.name}: {self._function.argument_label(path)}"
                 narrowed(to_tensor(array), shared_dtype(aval.dtype, label), label)
 
-    def _specialise(
-        self, identity: Any, structure: trees.Branch, arrays: list[Any], key: Any
-    ) -> Specialisation:
-        specialisation = Specialisation(self._function, self._examples, structure, arrays, key)
+    def _remember(self, identity: Any, specialisation: Specialisation) -> Specialisation:
         with self._mutex:
             if len(self._specialisations) >= _MAX_SPECIALISATIONS:
                 del self._specialisations[next(iter(self._specialisations))]
-            return self._specialisations.setdefault(identity, specialisation)
+            self._specialisations[identity] = specialisation
+        return specialisation
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """JAX reads it for `static_argnames` and `custom_vjp`."""
+        return signature_with_rng(self._function.fn)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """As a decorator on a method, it takes `self` like any other argument."""

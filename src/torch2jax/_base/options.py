@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -61,6 +62,15 @@ class Options:
             raise ValueError("in_specs needs out_specs, to say how the results are partitioned.")
         if self.batch_axes is not None and self.out_specs is not None:
             raise ValueError("Pass batch_axes or out_specs, not both: each sets the partitioning.")
+
+    def autocasting(self, tensors: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager:
+        """The context for the forward pass on these arguments.
+
+        The backward pass needs none: autograd gives each operator the dtypes that it had forward.
+        """
+        if self.autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(tensors[0].device.type if tensors else "cpu", self.autocast)
 
     def behaviour(self) -> tuple[Any, ...]:
         """The options that change what a call does, beyond the types that it takes and returns."""

@@ -8,6 +8,7 @@ import jax
 import torch
 
 from . import trees
+from .result_methods import explain_methods
 
 _NEVER_ARRAYS = (str, bytes, enum.Enum, type, torch.dtype, torch.device, torch.Size)
 _mutex = threading.Lock()
@@ -23,6 +24,8 @@ def register_containers(structure: trees.Structure) -> None:
         if not trees.class_known_to_jax(node.cls):
             jax.tree_util.register_pytree_with_keys(node.cls, _flatten, _unflatten)
             trees.taught_to_jax.add(node.cls)
+            if not trees.is_data_class(node.cls):
+                explain_methods(node.cls)
 
 
 def _is_static(owner: Any, value: Any) -> bool:

@@ -39,6 +39,8 @@ class Static:
         self.value = value
         if isinstance(value, float | complex | np.inexact | slice):
             token: Any = repr(value)  # Tells 0.0 from -0.0, and makes nan equal itself.
+        elif isinstance(value, torch.nn.Module):
+            token = id(value)  # Two that compare equal may still hold different weights.
         elif isinstance(value, set):
             self.value, token = set(value), frozenset(value)
         else:
@@ -54,6 +56,15 @@ class Static:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self.key == other.key
+
+
+class Deferred:
+    """A static leaf whose value is made anew each time that its tree is built."""
+
+    fixed: Any = None  # The one value to use instead, if there is one.
+
+    def get(self) -> Any:
+        raise NotImplementedError
 
 
 class Node(NamedTuple):
@@ -141,12 +152,13 @@ def class_known_to_jax(cls: type) -> bool:
     return jax_api.is_node_class(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: Any, or_callable: bool = False) -> bool:
     """Whether `value` is a plain object whose attributes are all there is to it."""
     new = type(value).__new__
     return (
         hasattr(value, "__dict__")
-        and not callable(value)
+        and (or_callable or not callable(value))
+        and not isinstance(value, torch.nn.Module)
         and (new is object.__new__ or isinstance(value, types.SimpleNamespace) or _in_python(new))
     )
 
@@ -155,7 +167,7 @@ def _in_python(function: Any) -> bool:
     return isinstance(function, types.FunctionType)
 
 
-def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
+def holds(value: Any, kinds: tuple[type, ...]) -> bool:
     pending = [value]
     seen: set[int] = set()
     while pending and len(seen) < 10_000:
@@ -164,7 +176,7 @@ def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
             return True
         if type(item) not in SCALARS and id(item) not in seen and not isinstance(item, _OPAQUE):
             seen.add(id(item))
-            if isinstance(item, dict | list | tuple) or _is_record(item):
+            if isinstance(item, dict | list | tuple) or _is_record(item, or_callable=item is value):
                 pending.extend(split_container(item)[1])
     return False
 
@@ -182,10 +194,10 @@ def split(
         return Node(_build_sequence, cls, range(len(value))), value
     if cls is dict:
         return Node(_build_dict, cls, tuple(value)), list(value.values())
-    if cls in SCALARS or isinstance(value, _OPAQUE):
+    if cls in SCALARS or isinstance(value, (*_OPAQUE, Deferred)):
         return None
     taught_object = cls in taught_to_jax and not (every_object or is_data_class(cls))
-    if taught_object and not _holds(value, (native, np.ndarray)):
+    if taught_object and not holds(value, (native, np.ndarray)):
         return None  # As before JAX knew its class: a cache that the function fills, say.
     ours = cls in taught_to_jax or cls in (collections.OrderedDict, collections.defaultdict)
     if ours or (isinstance(value, tuple) and hasattr(cls, "_fields")):
@@ -198,9 +210,10 @@ def split(
         return split_container(value)
     if isinstance(value, torch.nn.Module):
         return None
-    if dataclasses.is_dataclass(value) or (
-        _is_record(value) and (every_object or _holds(value, (native,)))
-    ):
+    if dataclasses.is_dataclass(value) or (every_object and _is_record(value)):
+        return split_container(value)
+    # torch could not use such an object's JAX arrays, so it must be data even if it is callable.
+    if _is_record(value, or_callable=native is jax.Array) and holds(value, (native,)):
         return split_container(value)
     return None
 
@@ -263,7 +276,8 @@ def _builder(structure: Structure, start: int) -> tuple[Callable[[Sequence[Any]]
     if structure is None:
         return (lambda leaves: leaves[start]), start + 1
     if isinstance(structure, Static):
-        return (lambda leaves: structure.value), start
+        value = structure.value
+        return (lambda _: value.get()) if isinstance(value, Deferred) else (lambda _: value), start
     node, children = structure
     build = node.build
     if all(child is None for child in children):
@@ -304,13 +318,62 @@ def is_data_class(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) or issubclass(cls, tuple | list | dict)
 
 
-def statics(structure: Structure) -> list[Any]:
-    """Everything in a tree but its arrays: static leaves, container types and keys."""
-    if structure is None or isinstance(structure, Static):
-        return [structure and structure.value]
+def static_leaves(structure: Structure, prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf that is not an array, with the keys that lead to it."""
+    if isinstance(structure, Static):
+        yield prefix, structure.value
+    elif structure is not None:
+        for key, child in zip(structure.node.keys, structure.children, strict=True):
+            yield from static_leaves(child, (*prefix, key))
+
+
+def deferred_leaves(structure: Structure) -> list[tuple[Path, Deferred]]:
+    return [(path, v) for path, v in static_leaves(structure) if isinstance(v, Deferred)]
+
+
+def can_rebuild(value: Any) -> bool:
+    """Whether `value` is a plain object, of which a tree of its attributes makes a true copy."""
+    try:
+        structure = flatten(value, (torch.Tensor,), every_object=True)[1]
+    except ContractError:  # It contains itself.
+        return False
+    return isinstance(structure, Branch) and bool(type(value).__weakrefoffset__)
+
+
+def outline(structure: Structure) -> list[Any]:
+    """The containers' classes and keys, in values that are the same in every process."""
+    if not isinstance(structure, Branch):
+        return [structure is None]
     node, children = structure
     keys = [str(key) for key in node.keys if isinstance(key, str | int)]
-    return [node.cls, keys, [statics(child) for child in children]]
+    return [node.cls.__qualname__, keys, [outline(child) for child in children]]
+
+
+def map_static(function: Callable[[Any], Any], structure: Structure) -> Structure:
+    if isinstance(structure, Branch):
+        return Branch(structure.node, tuple(map_static(function, c) for c in structure.children))
+    return structure and Static(function(structure.value))
+
+
+def build(
+    structure: Structure,
+    leaves: Iterator[Any],
+    static: Callable[[Any], Any],
+    on_container: Callable[[Path, Any], None] | None,
+    path: Path = (),
+) -> Any:
+    """Like `builder`, for one use. Static leaves go through `static`, and containers are shown."""
+    if structure is None:
+        return next(leaves)
+    if isinstance(structure, Static):
+        value = structure.value
+        return value.get() if isinstance(value, Deferred) else static(value)
+    node, children = structure
+    below = zip(node.keys, children, strict=True)
+    value = node.build(node, [build(c, leaves, static, on_container, (*path, k)) for k, c in below])
+    if on_container is not None:
+        on_container(path, value)
+    return value
 
 
 def describe_path(root: str, path: Path) -> str:

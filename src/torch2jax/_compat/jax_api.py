@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax._src import (
     api,
+    callback,
     config,
     core,
     custom_partitioning,
@@ -17,6 +18,7 @@ from jax._src import (
 )
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax._src.sharding_impls import ShardingContext, SPMDAxisContext
+from jax._src.state.types import AbstractRef
 
 from . import stack_frames
 
@@ -31,11 +33,34 @@ restore_no_execution = config.no_execution.set_local
 
 
 class SideEffect(effects.Effect):
+    """Keeps a call in the program. All are equal, since `jax.export` stores only the class."""
+
     def __str__(self) -> str:
         return "Torch"
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is SideEffect
 
-SIDE_EFFECT = SideEffect()
+    def __hash__(self) -> int:
+        return hash(SideEffect)
+
+
+class IoEffect(SideEffect):
+    """The effect of `has_side_effect=True`.
+
+    `vmap` runs both branches of a `cond`, and a `while_loop` until its last row is done, so an
+    effect there would happen for rows that are masked out. JAX refuses that for `io_callback`,
+    whose effect it looks for by equality. Being equal to that one gets ours refused too. Being of
+    our own class keeps it allowed in `checkpoint`, where JAX's is not.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is IoEffect or other is callback._IOEffect
+
+    def __hash__(self) -> int:
+        return hash(callback._IOEffect)
+
+
 for _allowed in (
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
@@ -112,6 +137,10 @@ def concrete(value: Any) -> Any:
     return core.to_concrete_value(value)
 
 
+def is_reference(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
 def is_on_cpu(array: Any) -> bool:
     return array.sharding._device_assignment[0].platform == "cpu"
 
@@ -122,6 +151,14 @@ def outermost_trace() -> Any:
     while trace is not None and trace is not core.eval_trace:
         outermost, trace = trace, getattr(trace, "parent_trace", None)
     return outermost
+
+
+def is_eager() -> bool:
+    """Whether a primitive that is bound now runs now: under `grad` and `vmap`, but not `jit`."""
+    trace = core.trace_ctx.trace
+    while isinstance(trace, ad.JVPTrace | ad.LinearizeTrace | batching.BatchTrace):
+        trace = trace.parent_trace
+    return trace is core.eval_trace
 
 
 def is_node_class(cls: type) -> bool:
@@ -149,6 +186,10 @@ def _is_settled(array: Any) -> bool:
         return True
 
 
+def computations_are_refused() -> bool:
+    return bool(config.no_execution.value)
+
+
 @contextlib.contextmanager
 def computations_refused() -> Iterator[None]:
     """Makes any JAX computation on this thread raise, even under a trace."""
@@ -156,9 +197,18 @@ def computations_refused() -> Iterator[None]:
         yield
 
 
+_exported: set[Any] = set()
+
+
 def keep_alive(ctx: Any, value: Any) -> None:
-    """Ties `value` to the executable that is being lowered."""
-    ctx.module_context.add_keepalive(value)
+    """Ties `value` to the executable that is being lowered.
+
+    An exported program is only bytes, and can be run at any later time, so that ties it for good.
+    """
+    if ctx.module_context.lowering_parameters.for_export:
+        _exported.add(value)
+    else:
+        ctx.module_context.add_keepalive(value)
 
 
 def operation_named(name: str) -> Any:

@@ -20,7 +20,12 @@ def _frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-def enclosing_features() -> set[str]:
+def current_frame_id() -> int:
+    """The id of the caller's frame, at which `enclosing_features` can stop looking."""
+    return id(sys._getframe(1))
+
+
+def enclosing_features(stop_at: int | None = None) -> set[str]:
     """Which of "compile", "checkpoint" and "functional_call" the caller is inside.
 
     Each of them changes process-wide state while it runs and restores it afterwards, so no trace
@@ -28,6 +33,8 @@ def enclosing_features() -> set[str]:
     """
     found = unreliable & {"compile", "checkpoint", "functional_call"}
     for frame in _frames():
+        if id(frame) == stop_at:
+            break
         module = frame.f_globals.get("__name__")
         if module == "torch._dynamo.eval_frame" and "is_jit_tracing" in frame.f_code.co_freevars:
             found.add("compile")  # `torch.compiler.disable` has its wrapper in that module too.

@@ -1,16 +1,16 @@
 """torch's private API for tensors, threads, operators and graphs."""
 
 import contextlib
-import logging
+import functools
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _device, _python_dispatch, _pytree
 
 from .thread_state import ThreadState
@@ -85,6 +85,18 @@ def give_own_memory(storage: torch.UntypedStorage) -> None:
         storage.share_memory_()
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_same_view(tensor: Tensor, dense: Tensor) -> bool:
+    """Whether `tensor` has exactly the memory and the values of `dense`, which is contiguous."""
+    if storage_id(tensor) != storage_id(dense) or tensor.is_conj() or tensor.is_neg():
+        return False
+    return tensor.dtype == dense.dtype and tensor.shape == dense.shape and tensor.is_contiguous()
+
+
 def lazily_negated(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 
@@ -103,47 +115,53 @@ def pristine_thread() -> Iterator[None]:
         state.leave()
 
 
-# Fake tensors
-
-
-class Faker:
-    """Makes tensors that have a shape, a dtype and a device, but no data."""
-
-    def __init__(self) -> None:
-        self._mode = FakeTensorMode(allow_fallback_kernels=False)
-        self._mode._allow_unsafe_data_ptr_access = False  # Or an extension would read from null.
-
-    def empty(self, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self._on(device, torch.empty(shape, dtype=dtype, device="meta"))
-
-    def _on(self, device: torch.device, meta: Tensor) -> Tensor:
-        return self._mode.fake_tensor_converter.from_meta_and_device(self._mode, meta, device)
-
-    def like(self, tensor: Tensor) -> Tensor:
-        if is_fake(tensor):
-            return tensor
-        if storage_of(tensor) is None or tensor.is_quantized:
-            return self._mode.from_tensor(tensor.detach(), static_shapes=True)
-        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return self._on(tensor.device, meta)
-
-
-@contextlib.contextmanager
-def fake_errors_unlogged() -> Iterator[None]:
-    """torch logs a long traceback for each operator that fails on fake tensors."""
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    before, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = before
-
-
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
 # Operators
+
+
+class OperatorTraits(NamedTuple):
+    may_write: bool
+    may_draw: bool
+    reads_value: bool  # It turns tensor data into a Python value or a shape.
+    introduces_tensor: bool  # Its argument was just made from Python data, as by `torch.tensor`.
+    depends_on_layout_alone: bool  # Its results' layouts follow from those of its operands.
+
+
+@functools.cache
+def traits_of(op: Any) -> OperatorTraits:
+    name, tags = op._schema.name, set(op.tags)
+    reads = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & tags)
+    # These can change an operand's layout, or take an offset that is not relative to its own.
+    irregular = torch.Tag.inplace_view in tags or "as_strided" in name or "set_" in name
+    has_out = any(argument.is_out for argument in op._schema.arguments)
+    return OperatorTraits(
+        may_write=op._schema.is_mutable or "batch_norm" in name,
+        may_draw=torch.Tag.nondeterministic_seeded in tags,
+        reads_value=reads,
+        introduces_tensor=op is aten.lift_fresh.default,
+        depends_on_layout_alone=op.namespace == "aten" and not (reads or irregular or has_out),
+    )
+
+
+def split_operands(op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[Tensor], tuple]:
+    """An operator call's tensors, and a hashable description of everything else about it."""
+    tensors: list[Tensor] = []
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            return Tensor
+        if isinstance(value, list | tuple):
+            return tuple(map(describe, value))
+        if isinstance(value, int | float | complex):
+            return type(value), repr(value)  # 1, 1.0 and True promote differently.
+        is_plain = isinstance(value, str | torch.dtype | torch.device | torch.memory_format)
+        return value if is_plain or isinstance(value, torch.layout) else type(value)
+
+    return tensors, (op, *map(describe, args), *kwargs, *map(describe, kwargs.values()))
 
 
 def operator_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -171,11 +189,6 @@ def is_plain_operator(op: Any) -> bool:
     return isinstance(op, torch._ops.OpOverload)
 
 
-def reads_value(op: Any) -> bool:
-    """Whether `op` turns tensor data into a Python value or a shape."""
-    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
-
-
 def may_read_size(op: Any, args: tuple) -> bool:
     """Whether `op` gives a shape, or a Python integer, that depends on tensor data."""
     if op is aten.index.Tensor:
@@ -183,11 +196,6 @@ def may_read_size(op: Any, args: tuple) -> bool:
     if op is aten._local_scalar_dense.default:
         return args[0].dtype != torch.bool and not args[0].is_floating_point()
     return torch.Tag.dynamic_output_shape in op.tags
-
-
-def introduces_tensor(op: Any) -> bool:
-    """Whether `op`'s argument was just made from Python data, by `torch.tensor` for example."""
-    return op is aten.lift_fresh.default
 
 
 def draws_random_numbers(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -292,6 +300,21 @@ def lacks_derivative(error: BaseException) -> bool:
 
 
 # Modules
+
+
+METHODS_THAT_TORCH_CALLS = frozenset(["forward", "backward", "setup_context", "jvp", "vmap"])
+
+
+def without_module_tables(path: list[Any]) -> Iterator[Any]:
+    """Shortens `net._modules['a']._buffers['b']` to `net.a.b`, keeping the class of each key."""
+    table = None
+    for key in path:
+        if table is not None:
+            key, table = type(table)(key) if str(key).isidentifier() else key, None
+        elif key in ("_modules", "_parameters", "_buffers"):
+            table = key
+            continue
+        yield int(key) if type(key) is str and key.isdecimal() else key
 
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -9,14 +9,20 @@ from .._observe.learned import learned
 from .._program.signature import Inputs, Signature
 
 
-def prepare(signature: Signature, operands: Sequence[Tensor]) -> list[Tensor]:
+def prepare(
+    signature: Signature, operands: Sequence[Tensor], writable: frozenset[int] = frozenset()
+) -> list[Tensor]:
     """The arguments: cast, and copied where the function may not use XLA's own memory."""
     inputs, known = signature.inputs, learned[signature]
     tensors = list(operands[: len(inputs.arguments)])
     for i in inputs.casts:
         tensors[i] = tensors[i].to(inputs.arguments[i].torch_dtype)
     for i in known.copied_inputs:
-        tensors[i] = tensors[i].clone()
+        if i in writable and known.policy.write_in_place:
+            # The same memory, but a write does not count as one to it.
+            tensors[i] = tensors[i].data
+        else:
+            tensors[i] = tensors[i].clone()
     if known.policy.parameters_require_grad:
         mark_parameters(inputs, tensors)
     return tensors

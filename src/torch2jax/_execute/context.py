@@ -1,6 +1,7 @@
 """Where a program runs, and what will be asked of the autograd graph that it builds."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +12,11 @@ class RunContext(NamedTuple):
     passes: int = 0
     vectorised: bool = False  # This is inside `torch.vmap`.
     looped: bool = False  # `torch.vmap` must not be used.
+    writable: frozenset[int] = frozenset()  # The operands that XLA lets the function write to.
     # The tensors have no data, and their operators are being recorded for `fuse=`.
     traced: bool = False
+    # What to call in place of the user's function. A traced run must not touch the real closure.
+    call: Callable[..., Any] | None = None
 
     def with_passes(self, more: int) -> "RunContext":
         return self._replace(passes=self.passes + more)

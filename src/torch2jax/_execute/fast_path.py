@@ -20,6 +20,7 @@ from .._observe.learned import learned
 from .._program.policy import Policy
 from .._program.signature import Signature
 from .._program.task import Task
+from . import in_place
 from .arguments import needs_preparing, prepare
 from .results import flatten_result
 from .tasks import Queue, fast_function
@@ -29,6 +30,7 @@ class FastPath(NamedTuple):
     function: Callable[..., Any]  # Of the input tensors.
     bare: bool  # It returns what the user's function does, which is one tensor. Otherwise, a list.
     views: _core.Views  # The input tensors, kept from one call to the next.
+    watched: tuple[Any, Any]  # The state of the closure for which it was made.
 
 
 def make(task: Task, owner: str, queue: Queue, placement: Placement) -> FastPath | None:
@@ -42,7 +44,7 @@ def make(task: Task, owner: str, queue: Queue, placement: Placement) -> FastPath
     if not task.is_plain:
         function, bare = fast_function(task, owner, queue), False
     elif len(inputs.operands) == len(inputs.arguments) and not policy.direct_outputs:
-        function, bare = _plain_call(signature, task.kept)
+        function, bare = _plain_call(task)
     else:
         return None
     if function is None:
@@ -51,7 +53,10 @@ def make(task: Task, owner: str, queue: Queue, placement: Placement) -> FastPath
         function = functools.partial(_routed, signature, policy, device, function)
     if torch.backends.cuda.is_built():  # Otherwise there is only one device.
         function = functools.partial(placement.run, policy, function)
-    return FastPath(function, bare, _core.Views())
+    watch = learned[signature].watch
+    # A backward call must use its forward call's graph, whatever has changed since.
+    watched = ((), ()) if watch is None or task.replay else (watch.probes, watch.readings)
+    return FastPath(function, bare, _core.Views(), watched)
 
 
 def _routed(
@@ -61,20 +66,29 @@ def _routed(
         return function(*operands)
 
 
-def _plain_call(signature: Signature, kept: tuple[int, ...]) -> tuple[Callable[..., Any], bool]:
+def _plain_call(task: Task) -> tuple[Callable[..., Any], bool]:
+    signature, kept, aliases = task.signature, task.kept, task.aliases
     call, no_grad = signature.inputs.call, learned[signature].policy.no_grad
-    prepares = needs_preparing(signature)
-    if signature.result_structure is None and kept and not (prepares or no_grad):
+    prepares = needs_preparing(signature) or bool(aliases)
+    if (
+        signature.result_structure is None
+        and kept
+        and not (prepares or no_grad or signature.scalars)
+    ):
         return call, True
 
     def function(*operands: Tensor) -> list[Tensor]:
-        arguments = prepare(signature, operands) if prepares else operands
+        writable = in_place.writable(task, operands) if aliases else frozenset()
+        arguments = prepare(signature, operands, writable) if prepares else operands
         torch_api.set_grad_enabled(not no_grad)
         try:
             result = call(*arguments)
         finally:
             torch_api.set_grad_enabled(True)
         outputs = flatten_result(signature, result, arguments)
-        return [outputs[j] for j in kept]
+        outputs = [outputs[j] for j in kept]
+        if aliases:
+            in_place.settle(task, operands, outputs)
+        return outputs
 
     return function, False

@@ -10,13 +10,13 @@ from torch import Tensor
 from .._base.dtypes import is_inexact
 from .._devices import routing
 from .._modes import higher_order, locks, randomness
-from .._observe.learned import learned, scan_closure
-from .._observe.observer import Observer
+from .._observe.learned import learned
 from .._program.policy import Policy
 from .._program.signature import Signature
-from ..errors import ContractError, MissingDerivative
+from ..errors import MissingDerivative
 from .arguments import prepare
 from .context import RunContext
+from .observed import REPEAT, run_observed
 from .results import check_result, flatten_result
 
 
@@ -29,17 +29,17 @@ def invoke(
     """The results, dense and on the context's device. `leading` is the shape of extra axes."""
     inputs, policy = signature.inputs, learned[signature].policy
     seed = None if inputs.seed_index is None else operands[inputs.seed_index]
-    arguments = prepare(signature, operands)
-    with contextlib.ExitStack() as modes:
-        if not context.traced and (seed is not None or context.passes or policy.may_draw):
-            generators = randomness.CallGenerators(inputs, policy, seed, context.passes > 0)
-            modes.enter_context(generators.active(context.device))
-        if policy.observe and not context.traced:
-            result = _run_observed(signature, arguments, context)
-        else:
+    arguments = prepare(signature, operands, context.writable)
+    if policy.observe and not context.traced:
+        result = run_observed(signature, arguments, seed, context)
+        if result is REPEAT:
+            return invoke(signature, operands, context, leading)
+    else:
+        with contextlib.ExitStack() as modes:
+            if not context.traced and (seed is not None or context.passes or policy.may_draw):
+                generators = randomness.CallGenerators(inputs, policy, seed, context.passes > 0)
+                modes.enter_context(generators.active(context.device))
             result = _run_informed(signature, policy, arguments, context, modes)
-    if policy.observe and not context.traced and _must_repeat(signature, context):
-        return invoke(signature, operands, context, leading)
 
     results = flatten_result(signature, result, arguments)
     rows = inputs.local_rows(operands, len(leading))
@@ -78,7 +78,7 @@ def _run_informed(
     if policy.no_grad and not context.passes:
         modes.enter_context(torch.no_grad())
     if not routed:
-        return signature.inputs.call(*arguments)
+        return (context.call or signature.inputs.call)(*arguments)
     with routing.forward(signature.function, policy, context.device):
         return signature.inputs.call(*arguments)
 
@@ -104,39 +104,3 @@ def like_forward(signature: Signature, context: RunContext, higher: bool) -> Ite
         if _is_routed(signature, policy, context):
             modes.enter_context(routing.backward(signature.function, policy, context.device))
         yield
-
-
-def _run_observed(signature: Signature, arguments: list[Tensor], context: RunContext) -> Any:
-    """With `output_shapes` there was no trial run, so the first real call is watched instead."""
-    inputs = signature.inputs
-    observer = Observer(inputs, scan_closure(inputs), trial=False)
-    try:
-        with higher_order.active() if context.passes > 1 else contextlib.nullcontext():
-            result = observer.run(arguments, context.device)
-    finally:
-        seen = observer.finish()
-    for _, index in signature.forwarded:
-        if index in seen.written_inputs:
-            raise ContractError(
-                f"{signature.function.name} changes {inputs.arguments[index].label}, which is "
-                "frozen. Leave out output_shapes, so that tracing can see this, or make it a "
-                "buffer."
-            )
-    learned[signature].record(seen)
-    return result
-
-
-def _must_repeat(signature: Signature, context: RunContext) -> bool:
-    """Whether an observed call drew other numbers than later calls with its key will.
-
-    Until it had run, nobody knew which generators the function uses, or that it draws at all.
-    """
-    policy = learned[signature].policy
-    if not policy.needs_key:
-        return False
-    if signature.inputs.is_seeded:
-        return policy.compiled or policy.seed_global_generator or bool(policy.shared_generators)
-    if context.passes:
-        raise signature.function.missing_key(needed_by="its derivative")
-    randomness.warn_unseeded(signature.function)
-    return False

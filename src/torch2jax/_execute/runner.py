@@ -20,7 +20,7 @@ from .._modes.direct_outputs import DirectOutputs
 from .._observe.learned import learned
 from .._program.task import Task
 from ..errors import ContractError
-from . import borrowed, failures, fast_path, interrupts
+from . import borrowed, failures, fast_path, in_place, interrupts
 from .autograd import tapes
 from .context import RunContext
 from .results import check_result, flatten_result, unseen_write
@@ -44,6 +44,8 @@ class Runner:
 
     def run(self, frame: _core.Frame) -> None:
         """Serves a call that has no fast path."""
+        if not self.task.replay:  # That has its forward call's graph, whatever has changed since.
+            self._learned.closure_changed()
         inputs = frame.inputs()
         frame.handles = [weakref.ref(t.untyped_storage()) for t in inputs]
         queue = Queue("cpu" if frame.on_cpu else "cuda", frame.ordinal, frame.stream)
@@ -60,6 +62,8 @@ class Runner:
             outputs = self._run_in_turn(frame, operands, queue)
         self._warm.add(queue)
         self._check_unchanged(inputs)
+        if self.task.aliases:
+            in_place.settle(self.task, inputs, outputs)
         if not frame.store(outputs):
             self._store(frame, outputs, check=False)
         self._offer_fast_path(queue)
@@ -159,9 +163,11 @@ class Runner:
 
     def _evaluate(self, frame: _core.Frame, operands: list[Tensor], queue: Queue) -> list[Any]:
         direct = self._direct_outputs(frame)
+        writable = in_place.writable(self.task, operands) if self.task.aliases else frozenset()
+        context = RunContext(queue.device, writable=writable)
         try:
             with direct or locks.NO_LOCK:
-                outputs = run_task(self.task, operands, RunContext(queue.device), queue, self.name)
+                outputs = run_task(self.task, operands, context, queue, self.name)
         finally:
             randomness.take_latest()
         if direct is not None:
@@ -172,6 +178,8 @@ class Runner:
         policy, signature = self._learned.policy, self._signature
         if not (policy.direct_outputs and self.task.is_plain) or self._has_kept_input:
             return None
+        if self.task.aliases:  # An operator could overwrite an argument that is still needed.
+            return None
         if signature.forwarded or (signature.inputs.parameters and policy.parameters_require_grad):
             return None
         kept = self.task.kept
@@ -179,7 +187,8 @@ class Runner:
         return DirectOutputs(producers, frame.output)
 
     def _offer_fast_path(self, queue: Queue) -> None:
-        if self._has_kept_input or self._learned.policy.observe or self._lock(queue) is not None:
+        will_observe = self._learned.policy.observe or self._learned.observe_next_call
+        if self._has_kept_input or will_observe or self._lock(queue) is not None:
             return
         path = fast_path.make(self.task, self.name, queue, self._placement(queue))
         if path is not None:

@@ -125,8 +125,11 @@ def _require_pure(signature: Signature) -> None:
         raise Untraceable("has a side effect, as has_side_effect=True says")
     if seen is None:
         raise Untraceable("must not run while JAX traces, as output_shapes= says")
-    if seen.stores_tensors or seen.written_closed_over or seen.kept_inputs:
+    carries_state = seen.carried_state and not seen.state_is_reset
+    if carries_state or seen.stores_tensors or seen.written_closed_over or seen.kept_inputs:
         raise Untraceable("changes what it closes over")
+    if seen.host_generator:  # A number that it drew would be the same in every call.
+        raise Untraceable("draws from a generator of Python or NumPy")
     if seen.uses_global_generator:
         raise Untraceable("seeds or rewinds torch's generator, as a checkpoint with dropout does")
 

@@ -1,10 +1,7 @@
 """Captures what a task does in torch, its autograd included."""
 
-import contextlib
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
 from .._compat import jax_api, torch_api
@@ -12,7 +9,7 @@ from .._devices.placement import CPU
 from .._execute.autograd.graph import Graph
 from .._execute.context import RunContext
 from .._execute.evaluate import evaluate
-from .._modes import locks
+from .._observe.isolation import isolated
 from .._program.task import Task
 from ..errors import ContractError
 from .capture import Captured, capture
@@ -22,9 +19,10 @@ from .untraceable import Untraceable
 
 def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
     """The graph from the inputs of a program without `vmap` to the outputs that `task` keeps."""
-    program, context = task.program, RunContext(CPU, traced=True)
+    program = task.program
 
     def run(*tensors: Tensor) -> list[Tensor]:
+        context = RunContext(CPU, traced=True, call=call)
         if task.record:
             # torch picks some operators by whether a gradient is needed. These must be the ones
             # that the backward pass repeats, or XLA could not merge the two.
@@ -40,8 +38,7 @@ def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
         with (
             torch_api.pristine_thread(),
             jax_api.computations_refused(),
-            locks.lock_for(task.signature.function, True) or locks.NO_LOCK,
-            _host_draws_refused(),
+            isolated(task.signature.inputs) as call,
         ):
             return capture(run, types)
     except Untraceable as error:
@@ -49,17 +46,3 @@ def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
         if isinstance(error.__cause__, ContractError | Warning):
             raise error.__cause__ from None
         raise
-
-
-@contextlib.contextmanager
-def _host_draws_refused() -> Iterator[None]:
-    """A number that Python or NumPy drew would be the same in every call."""
-
-    def states() -> tuple:
-        _, words, *position = np.random.get_state()
-        return random.getstate(), np.asarray(words).tobytes(), position
-
-    before = states()
-    yield
-    if states() != before:
-        raise Untraceable("draws from the global generator of Python or NumPy")

@@ -8,6 +8,7 @@ cotangents, `logcumsumexp` gives NaN for a zero one, and sparse gradients leave 
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -153,4 +154,9 @@ def would_replace(op: Any, args: tuple, kwargs: Named) -> bool:
     if op in (torch_api.aten.embedding.default, torch_api.aten.gather.default):
         named = torch_api.operator_arguments(op, args, kwargs)
         return bool(named.get("sparse") or named.get("sparse_grad"))
+    return _has_formula(op)
+
+
+@functools.cache
+def _has_formula(op: Any) -> bool:
     return any(name in op.name() for name in (*_FORMULAS, "_cudnn_rnn"))

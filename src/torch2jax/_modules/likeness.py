@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._observe.closure import cell_contents
+from .._observe.holders import cell_contents
 from ..errors import ContractError
 from .skeleton import Placeholder
 from .stacks import Layers

@@ -1,6 +1,7 @@
 """A module's method as a torch function of its weights."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -17,16 +18,13 @@ class ModuleMethod:
 
     def __init__(self, template: Skeleton, name: str) -> None:
         self._template, self._name = template, name
-        self._pools: dict[bool | None, Pool] = {None: Pool(template)}
+        self._pools: dict[bool | None, Any] = {None: Pool(template)}
         # A module's own `train` may use the weights, so it must run in each call.
         self._own_train = any(
             getattr(m.train, "__func__", None) is not Module.train for m in template.modules
         )
-        self.reachable: tuple[Any, ...] = (
-            template.root,
-            name,
-            getattr(type(template.root), name, None),
-        )
+        # What else tells this method from another, for the scan of its closure.
+        self.reachable: tuple[Any, ...] = (name, getattr(type(template.root), name, None))
         self._homes = {
             f"{prefix}.{key}".removeprefix("."): (index, key)
             for index, (prefix, module) in enumerate(template.root.named_modules())
@@ -57,6 +55,17 @@ class ModuleMethod:
                 out = getattr(skeleton.root, self._name)(*args, **kwargs)
             return out, {name: self._current(skeleton, name) for name in state}
 
+    @contextlib.contextmanager
+    def lend(self, train: bool | None) -> Iterator["LentModule"]:
+        """This method on one skeleton, which is not reset between calls, for an observer."""
+        pool = self._pools[train]
+        lent = LentModule(pool.take(), object.__new__(type(self)))
+        vars(lent.method).update(vars(self), _pools={train: lent})
+        try:
+            yield lent
+        finally:
+            lent.end(pool)
+
     def _current(self, skeleton: Skeleton, name: str) -> Tensor:
         index, key = self._homes[name]
         parameters, buffers = torch_api.module_tables(skeleton.modules[index])
@@ -64,3 +73,46 @@ class ModuleMethod:
 
     def __reduce__(self) -> Any:
         return ModuleMethod, (self._template, self._name)
+
+
+class LentModule:
+    """A method on one skeleton, which shows what a call has done to the module's attributes."""
+
+    def __init__(self, skeleton: Skeleton, method: ModuleMethod) -> None:
+        self._skeleton, self.method = skeleton, method
+        self._graphs_weights: Weights | None = None
+        self.replaced: set[str] = set()  # The weights in whose place the last call put others.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.method(*args, **kwargs)
+
+    def roots(self) -> dict[str, Any]:
+        """All that a call can reach, by label."""
+        return {"self": self._skeleton.root, "method": self.method.reachable}
+
+    def owns(self, value: Any) -> bool:
+        return id(value) in self._skeleton.owned
+
+    @contextlib.contextmanager
+    def filled(self, weights: Weights) -> Iterator[Skeleton]:
+        """Like `Pool.filled`, but it takes away only the weights."""
+        skeleton, references = self._skeleton, self._skeleton.references()
+        skeleton.fill(weights)
+        try:
+            yield skeleton
+            self.replaced = skeleton.replaced(weights)
+            self._graphs_weights = weights if skeleton.is_in_graph(references, weights) else None
+        finally:
+            skeleton.fill(skeleton.placeholders)
+
+    def reset(self) -> None:
+        self._graphs_weights = None
+        self._skeleton.reset()
+
+    def end(self, pool: Pool) -> None:
+        if self._graphs_weights is None:
+            pool.give_back(self._skeleton)
+        else:
+            self._skeleton.fill(self._graphs_weights)
+        self._graphs_weights = None
+        vars(self.method).clear()  # It refers back to this, and that cycle would hold the weights.

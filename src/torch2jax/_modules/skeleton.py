@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._compat import torch_api
-from .._observe.closure import cell_contents
+from .._observe import holders
 
 
 class Placeholder:
@@ -47,6 +47,9 @@ class Skeleton:
             self._copy_attributes(original, copy)
         self.scratch = [self._copies[i] for i in self._scratch & self._copies.keys()]
         self._pristine = [(c, c.copy()) for c in (*map(vars, self.modules), *self.scratch)]
+        # Holding the ids is safe: each of these is reachable from the modules, or is in
+        # `_pristine`.
+        self.owned = {id(copy) for key, copy in self._copies.items() if id(copy) != key}
         del self._copies, self._names, self._scratch, original, copy
         self.root = self.modules[0]
 
@@ -63,6 +66,11 @@ class Skeleton:
             else:
                 container[key] = weights[name]
 
+    def replaced(self, weights: dict[str, Any]) -> set[str]:
+        """The names of the `weights` in whose slots a call has put something else."""
+        slots = (slot for slot in self._slots if isinstance(slot[0], dict) and slot[2] in weights)
+        return {name for table, key, name in slots if table.get(key) is not weights[name]}
+
     def reset(self) -> None:
         """Drops the weights, and any attribute, item or hook that the call added."""
         for container, contents in self._pristine:
@@ -72,7 +80,17 @@ class Skeleton:
         self.fill(self.placeholders)
 
     def references(self) -> int:
+        """It grows if something comes to refer to a submodule. Nothing else shows that."""
         return sum(map(sys.getrefcount, self.modules))
+
+    def is_in_graph(self, references_before: int, weights: dict[str, Tensor]) -> bool:
+        """Whether a call's graph refers to a submodule, as torch.utils.checkpoint's does.
+
+        It will run that submodule again in the backward pass. So this skeleton must keep these
+        weights, and belongs to the graph from now on.
+        """
+        grew = self.references() > references_before
+        return grew and any(t.requires_grad for t in weights.values())
 
     def _copy_attributes(self, original: Module, copy: Module) -> None:
         attributes = vars(copy)
@@ -147,7 +165,9 @@ _MODULE_ATTRIBUTES = frozenset(vars(Module()))
 def _unshared_containers(root: Module) -> set[int]:
     """torch's own tables, and each short list, dict or set that only its module refers to.
 
-    Copying one that a hook object also holds would cut the two apart. A long one is data.
+    Copying one that a hook object also holds would cut the two apart. A long one is data. Only a
+    reference count shows that nothing else holds a container. It is compared with that of a lone
+    one, found in the same way, so it does not matter what a release of Python counts.
     """
     lone: dict[int, list] = {0: []}
     return {
@@ -173,7 +193,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.CellType):
-        return cell_contents(value)
+        return holders.cell_contents(value)
     if isinstance(value, types.FunctionType):
         return [*(value.__closure__ or ()), value.__defaults__]
     return []
@@ -188,10 +208,8 @@ class Pool:
 
     @contextlib.contextmanager
     def filled(self, weights: dict[str, Tensor]) -> Iterator[Skeleton]:
-        skeleton = None
-        with contextlib.suppress(IndexError):
-            skeleton = self._idle.pop()
-        skeleton = skeleton or self.template.clone()
+        """A skeleton that holds `weights` for one call."""
+        skeleton = self.take()
         references = skeleton.references()
         skeleton.fill(weights)
         try:
@@ -199,9 +217,15 @@ class Pool:
         except BaseException:
             skeleton.reset()
             raise
-        # A graph that refers to a submodule, as torch.utils.checkpoint's does, will run it again
-        # in the backward pass. That skeleton must keep these weights, so the graph keeps it.
-        if skeleton.references() > references and any(t.requires_grad for t in weights.values()):
-            return
+        if not skeleton.is_in_graph(references, weights):
+            self.give_back(skeleton)
+
+    def take(self) -> Skeleton:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self.template.clone()
+
+    def give_back(self, skeleton: Skeleton) -> None:
         skeleton.reset()
         self._idle.append(skeleton)

@@ -1,7 +1,8 @@
-"""Notices a variable that is rebound in a trace, after a call that reads it.
+"""Notices a closure that changes within a trace, after a call that reads it.
 
 The function reads its closure when it runs, not when it is traced. So the calls made in
 `for s in scales: x = torch2jax(lambda t: t * s)(x)` would all see the last `s` under `jit`.
+Freezing the closure at trace time is no cure, since users rely on each call seeing current values.
 """
 
 import contextlib
@@ -10,73 +11,73 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from .._base import trees
-from ..errors import ContractError
-from .closure import ClosureScan, assigned_names, cell_contents, named_cells
-
-_ABSENT = object()
+from .. import _core
+from .._base.trees import Attribute
+from .._base.warn import warn_once
+from .._program.function import Function
+from ..errors import ContractError, StateWarning
+from .closure import Node
+from .holders import Global
+from .watch import Place, Watch, place_of
 
 
 class Bindings:
-    """The variables and attributes that a function reads, watched for the length of one trace."""
+    """Compares a function's closure at each of its calls in one trace, and at the trace's end."""
 
-    def __init__(self, function_name: str, closure: ClosureScan) -> None:
-        self._name, self._functions = function_name, closure.of_type(types.FunctionType)
-        attributes = closure.names | {"training"}
-        modules = map(vars, closure.of_type(torch.nn.Module))
-        self._variables: list[tuple[str, Any]] = [
-            *((name, space) for space, names in closure.namespaces.values() for name in names),
-            *((name, space) for space in modules for name in space if name in attributes),
-            *named_cells(self._functions),
-        ]
+    def __init__(self, function: Function, own: set[Place]) -> None:
+        """`own` is kept up to date with the places that the function changes itself."""
+        self._function, self._own = function, own
+        self.watch: Watch | None = None
         self.forget()
 
     def forget(self) -> None:
-        self._watch: tuple[weakref.ref, list[Any]] | None = None  # A trace, and the values in it.
-        self._changed: set[str] = set()
+        self._last: tuple[weakref.ref, Watch, tuple[Any, ...]] | None = None
+        self._changed: list[tuple[Node, Any, Any]] = []
 
     @contextlib.contextmanager
     def watching(self, trace: Any) -> Iterator[None]:
         """Goes around a call within `trace`, which is the outermost one."""
-        watch = self._watch
-        if watch and watch[0]() is trace:
-            self.check()
+        self.check_within(trace)
         self.forget()
         yield  # Under eager differentiation the function runs here, and may change things itself.
-        self._watch = weakref.ref(trace, self._on_end), self._values()
+        assert self.watch is not None
+        readings = _core.read_watched(self.watch.probes)
+        self._last = weakref.ref(trace, self._on_end), self.watch, readings
+
+    def check_within(self, trace: Any) -> None:
+        if self._last and self._last[0]() is trace:
+            self.check()
 
     def check(self) -> None:
-        changed = self._changed | self._differences()
-        # What the function assigns itself, such as a counter or a cache, is its own business.
-        for name in sorted(changed and changed - assigned_names(self._functions)):
-            remedy = (
-                "Use wrap_module and its train= instead."
-                if name == "training"
-                else f"Pass the value as an argument, or bind it: `lambda x, {name}={name}: ...`."
+        name = self._function.name
+        for node, key, _ in self._changed + self._differences():
+            if place_of(node, key) in self._own or (id(node.value), None) in self._own:
+                continue
+            is_variable = type(node.value) in (Global, types.CellType)
+            what = str(node.key).rpartition(".")[2] if is_variable else key
+            assert self.watch is not None
+            if is_variable or (type(key) is Attribute and key in {"training", *self.watch.names}):
+                remedy = (
+                    f"Pass the value as an argument, or bind it: `lambda x, {what}={what}: ...`."
+                )
+                if what == "training":
+                    remedy = "Use wrap_module and its train= instead."
+                raise ContractError(
+                    f"{name} reads {str(what)!r}, which changed after the call was traced. The "
+                    f"function runs later, so it would see the new value. {remedy}"
+                )
+            # Nothing shows whether the function reads this item, so the result may well be right.
+            message = (
+                f"{name} closes over {node.label(key)}, which changed after the call was traced. "
+                "The function runs later, so it will see the new value. If it reads that value, "
+                "pass it as an argument instead."
             )
-            raise ContractError(
-                f"{self._name} reads {name!r}, which changed after the call was traced. The "
-                f"function runs later, so it would see the new value. {remedy}"
-            )
+            warn_once(self._function, message, StateWarning, topic="changed while tracing")
 
     def _on_end(self, _: weakref.ref) -> None:
-        self._changed, self._watch = self._differences(), None
+        self._changed, self._last = self._differences(), None
 
-    def _values(self) -> list[Any]:
-        return [
-            (*cell_contents(home), _ABSENT)[0]
-            if type(home) is types.CellType
-            else home.get(name, _ABSENT)
-            for name, home in self._variables
-        ]
-
-    def _differences(self) -> set[str]:
-        if (watch := self._watch) is None:
-            return set()
-        return {
-            name
-            for (name, _), old, new in zip(self._variables, watch[1], self._values(), strict=True)
-            if old is not new and not (type(old) is type(new) in trees.SCALARS and old == new)
-        }
+    def _differences(self) -> list[tuple[Node, Any, Any]]:
+        if (last := self._last) is None or _core.watched_unchanged(last[1].probes, last[2]):
+            return []
+        return last[1].differences(last[2])

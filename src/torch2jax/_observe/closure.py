@@ -1,188 +1,268 @@
-"""Finds the Python state that a function can reach: its closure, globals, modules and so on."""
+"""Finds the Python state that a function can reach: its closure, its globals, modules and so on."""
 
 import collections
-import dis
-import functools
-import hashlib
-import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from .._base.trees import SCALARS
+from .._base import trees
+from .._base.trees import SCALARS, Attribute
 from .._compat import torch_api
+from . import holders
+from .holders import ABSENT, Contents, Global
 
-_MAX_OBJECTS = 200_000
-_MAX_ITEMS = 20_000  # Of one container. A longer one is data, not configuration.
-_LIBRARIES = {"torch", "jax", "jaxlib", "numpy", "torch2jax", *sys.stdlib_module_names}
-_DEVICE_NAME = re.compile(r"cuda:\d+")
-
-
-def _in_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+# A container with more items than this is data, not configuration.
+_BULK_SEQUENCE, _BULK_DICT = 256, 4096
+# NumPy counts no writes, so an array's bytes are copied to compare them later, up to this total.
+_ARRAY_BYTES = 64 << 20
+# Python calls special methods without any code naming them. These never run during a call.
+_UNCALLED = {"__init__", "__new__", "__init_subclass__", "__repr__", "__str__", "__reduce__"}
 
 
-def assigned_names(functions: Iterable[types.FunctionType]) -> set[str]:
-    """The globals, closure variables and attributes that the user's `functions` assign to."""
-    own = (f for f in functions if not _in_library(f.__globals__.get("__name__")))
-    steps = (i for f in own for code in _codes(f.__code__) for i in dis.get_instructions(code))
-    return {i.argval for i in steps if i.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")}
+class Node:
+    """One object that was found, with what it held at that time."""
+
+    __slots__ = ("contents", "key", "links", "named", "parent", "value")
+
+    def __init__(self, value: Any, parent: "Node | None", key: Any, named: bool) -> None:
+        self.value, self.parent, self.key = value, parent, key
+        self.named = named  # Reachable code spells out the way to it. See `ClosureScan`.
+        self.contents = holders.NOTHING
+        self.links: list[Any] = []  # What it leads to without holding: its class, or its variables.
+
+    def root(self) -> "Node":
+        node = self
+        while node.parent is not None:
+            node = node.parent
+        return node
+
+    def label(self, key: Any = None) -> str:
+        """How the user would write this object, or its entry `key`."""
+        path, node = [key], self
+        while node.parent is not None and not issubclass(type(node.value), _NAMED_BY_THEMSELVES):
+            path.append(node.key)
+            node = node.parent
+        root = node.value.__name__ if issubclass(type(node.value), type) else node.key
+        steps = [step for step in reversed(path) if step is not None]
+        return trees.describe_path(str(root), tuple(torch_api.without_module_tables(steps)))
 
 
-def named_cells(functions: Iterable[types.FunctionType]) -> Iterator[tuple[str, types.CellType]]:
-    for f in functions:
-        yield from zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+_NAMED_BY_THEMSELVES = (Global, types.CellType, type)
 
 
-def _is_installed(module: types.ModuleType) -> bool:
-    path = vars(module).get("__file__") or "-packages"
-    return "-packages" in path or _in_library(module.__name__)
+class Change(NamedTuple):
+    """An entry of an object that is not what it was. A value is ABSENT where there was none."""
+
+    node: Node
+    key: Any
+    old: Any
+    new: Any
+
+    @property
+    def label(self) -> str:
+        grew = self.old is ABSENT and isinstance(self.key, int)
+        return self.node.label(None if grew else self.key)
 
 
-def cell_contents(cell: types.CellType) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:  # Not assigned yet.
-        return []
+def changes(node: Node, before: Contents, after: Contents) -> list[Change]:
+    if len(before.values) == len(after.values):
+        pairs = zip((*before.keys, *before.values), (*after.keys, *after.values), strict=True)
+        if all(a is b or holders.same(a, b) or _same_name(a, b) for a, b in pairs):
+            return []
+    old, new = ({_identity(k): (k, v) for k, v in zip(*c, strict=True)} for c in (before, after))
+    found = []
+    for identity, (key, _) in (old | new).items():
+        was, now = (side.get(identity, (key, ABSENT))[1] for side in (old, new))
+        if not holders.same(was, now):
+            found.append(Change(node, key, was, now))
+    return found
+
+
+def _same_name(a: Any, b: Any) -> bool:
+    return type(a) is type(b) is Attribute and a == b
+
+
+def _identity(key: Any) -> Any:
+    """Stands for a dict's key without calling its `__hash__`."""
+    return (type(key), key) if type(key) in SCALARS or type(key) is Attribute else id(key)
 
 
 class ClosureScan:
     """Everything reachable from `roots`, in an order that is the same in every process.
 
-    Only the globals and the attributes of plain objects that reachable code mentions are followed,
-    so a function that reads `args.scale` does not depend on `args.rank`.
+    The scan has no cap, takes linear time, and runs none of the user's code.
+
+    A function's globals are those whose names its code mentions. In the same way, objects are
+    *named* if the code mentions each attribute on the way to them. Only those go into the digest
+    and are watched between calls, so that a function which reads `args.scale` does not depend on
+    `args.rank`. The rest is found all the same, so a trial run cannot change it unnoticed.
     """
 
-    def __init__(self, *roots: Any, every_attribute: bool = False) -> None:
-        self.objects: list[Any] = []
-        self.namespaces: dict[int, tuple[dict[str, Any], set[str]]] = {}  # And the names used.
+    def __init__(self, roots: dict[str, Any], skip: Container[int] = (), code: bool = True) -> None:
+        """`roots` are by their labels. Objects whose ids are in `skip` are left out.
+
+        Without `code`, so are functions, classes and modules.
+        """
+        self.nodes: dict[int, Node] = {}
         self.names: set[str] = set()  # The globals and attributes that reachable code mentions.
-        self.classes: dict[int, type] = {}  # By the id of their entry in `namespaces`.
-        self._seen: set[int] = set()
-        records: list[dict[str, Any]] = []
-        pending = collections.deque(roots)
-        while pending and len(self.objects) < _MAX_OBJECTS:
-            value = pending.popleft()
-            if type(value) in SCALARS:
-                self.objects.append(value)
-            elif id(value) not in self._seen:
-                self._seen.add(id(value))
-                self.objects.append(value)
-                pending.extend(self._children(value, records))
-            if not pending:  # Code found since may mention more attributes.
-                for attributes in records:
-                    names = set(attributes) if every_attribute else self.names
-                    pending.extend(self._mentioned(attributes, names))
+        self.roots, self._skip, self._code = roots, skip, code
+        self._variables: dict[tuple[int, str], Global] = {}
+        self._array_bytes = 0
+        self._pending: collections.deque[Node] = collections.deque()
+        self._waiting: dict[str, list[tuple[Node, Any]]] = collections.defaultdict(list)
+        self._modules: list[Node] = []
+        self._unnamed: list[tuple[Node, Any, Any]] = []
+        self._named = True
+        with torch_api.without_function_modes():
+            for label, root in roots.items():
+                self._add(root, None, label)
+            self._drain()
+            self._named = False
+            while self._unnamed or self._pending:
+                self._add_the_rest()
+                self._drain()
 
-    def of_type(self, cls: Any) -> list[Any]:
-        return [value for value in self.objects if issubclass(type(value), cls)]
+    def of_type(self, cls: Any, only_named: bool = False) -> list[Any]:
+        nodes = (node for node in self.nodes.values() if node.named or not only_named)
+        return [node.value for node in nodes if issubclass(type(node.value), cls)]
 
-    def _mentioned(self, namespace: dict[str, Any], names: set[str]) -> list[Any]:
-        _, used = self.namespaces.setdefault(id(namespace), (namespace, set()))
-        fresh = sorted((names & namespace.keys()) - used)
-        used.update(fresh)
-        return [namespace[name] for name in fresh]
+    def _add(self, value: Any, parent: Node | None, key: Any) -> None:
+        if type(value) in SCALARS or id(value) in self.nodes or value is ABSENT:
+            return
+        if id(value) not in self._skip and (self._code or not holders.is_definition(value)):
+            self._pending.append(node := Node(value, parent, key, self._named))
+            self.nodes[id(value)] = node
 
-    def _children(self, value: Any, records: list[dict[str, Any]]) -> Iterable[Any]:
-        cls = type(value)
+    def _link(self, node: Node, value: Any, key: Any) -> None:
+        node.links.append(value)
+        self._add(value, node, key)
+
+    def _drain(self) -> None:
+        while self._pending:
+            self._visit(self._pending.popleft())
+
+    def _add_the_rest(self) -> None:
+        unnamed, self._unnamed = self._unnamed, []
+        for parent, key, value in unnamed:
+            if type(value) is Global:
+                parent.links.append(value)
+            self._add(value, parent, key)
+
+    def _visit(self, node: Node) -> None:
+        value, cls = node.value, type(node.value)
+        if cls is np.ndarray:
+            if self._array_bytes + value.nbytes > _ARRAY_BYTES:
+                return
+            self._array_bytes += value.nbytes
+        keys, values = node.contents = holders.read(value)
         if cls is types.FunctionType:
-            children = [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
-            if _in_library(value.__globals__.get("__name__")):
-                return [c for cell in value.__closure__ or () for c in _callables_in(cell)]
-            names = {name for code in _codes(value.__code__) for name in code.co_names}
-            self.names |= names
-            return children + self._mentioned(value.__globals__, names)
-        if cls is types.CellType:
-            return cell_contents(value)
-        if cls is types.MethodType:
-            return value.__self__, value.__func__
-        if cls is types.BuiltinMethodType:
-            return (value.__self__,)
-        if cls in (staticmethod, classmethod):
-            return (value.__func__,)
-        if issubclass(cls, functools.partial):
-            return value.func, value.args, value.keywords
-        if issubclass(cls, dict):
-            items = list(dict.items(value)) if len(value) <= _MAX_ITEMS else []
-            return [part for k, v in items for part in ((k, v) if type(k) is str else (v,))]
-        if issubclass(cls, list | tuple | collections.deque):
-            return list(value) if len(value) <= _MAX_ITEMS else ()
-        if issubclass(cls, type):
-            bases = [base for base in value.__mro__ if not _in_library(base.__module__)]
-            entries = {"__call__", "forward", "backward", "setup_context", "jvp", "vmap"}
-            self.names |= entries
-            for base in [base for base in bases if base not in self.classes.values()]:
-                records.append(vars(base))  # type: ignore[arg-type]
-                self.classes[id(records[-1])] = base
-            return ()
-        if issubclass(cls, torch.nn.Module):
-            return cls, vars(value)
-        if cls is types.ModuleType and not _is_installed(value):
-            records.append(vars(value))
-        if issubclass(cls, Tensor | types.ModuleType) or not hasattr(value, "__dict__"):
-            return ()
-        if cls.__module__.startswith(("torch.distributions", "torch.optim")):
-            return (vars(value),)
-        if not _in_library(cls.__module__) or cls.__name__.endswith("Namespace"):
-            records.append(vars(value))
-            return (cls,)
-        return getattr(value, "reachable", ()) if cls.__module__.startswith("torch2jax") else ()
+            self._visit_function(node)
+        elif issubclass(cls, types.ModuleType):
+            if not holders.in_framework(_namespace(value).get("__name__")):
+                self._modules.append(node)
+                self._follow_module(node, sorted(self.names & _namespace(value).keys()))
+        elif issubclass(cls, type):
+            for base in value.__bases__:
+                self._link(node, base, None)
+        elif not holders.in_framework(cls.__module__):
+            self._link(node, cls, None)
+        if set(map(type, values)) <= SCALARS and type(keys) is range:
+            return
+        is_bulk = len(keys) > (_BULK_DICT if issubclass(cls, dict) else _BULK_SEQUENCE)
+        # torch calls a module's submodules and hooks itself, so the user's code need not name them.
+        by_name = issubclass(cls, type) or not holders.in_framework(cls.__module__)
+        by_name = (by_name or cls.__name__.endswith("Namespace")) and not _is_module(cls)
+        for key, child in zip(keys, values, strict=True):
+            if type(key) not in SCALARS and type(key) is not Attribute:
+                self._unnamed.append((node, None, key))
+            if type(child) in SCALARS:
+                continue
+            if type(key) is Attribute and by_name and not self._is_mentioned(key, child):
+                self._waiting[key].append((node, child))
+                if not (issubclass(cls, type) and _is_method(child)):
+                    self._unnamed.append((node, key, child))
+            elif is_bulk and not issubclass(cls, type):
+                self._unnamed.append((node, key, child))
+            else:
+                self._add(child, node, key)
 
-    def digest(self) -> str:
-        """Tells functions apart by their code, constants and weights, alike in every process."""
-        result = hashlib.sha256()
-        for value in self.objects:
-            result.update(_token(value))
-        return result.hexdigest()
+    def _is_mentioned(self, name: str, value: Any) -> bool:
+        special = name.startswith("__") and name not in _UNCALLED and _is_method(value)
+        return name in self.names or special or name in torch_api.METHODS_THAT_TORCH_CALLS
+
+    def _visit_function(self, node: Node) -> None:
+        function = node.value
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        if holders.in_framework(function.__globals__.get("__name__")):
+            # A framework's function matters only for the user's code that it wraps.
+            for name, cell in cells:
+                if callable(holders.read(cell).values[0]):
+                    self._link(node, cell, name)
+            return
+        for name, cell in cells:
+            self._link(node, cell, name)
+        names = sorted({name for code in code_objects(function) for name in code.co_names})
+        for name in names:
+            # A name that is not defined yet matters too, but most of those are attributes.
+            if name in function.__globals__:
+                self._link(node, self._variable(function.__globals__, name), name)
+            else:
+                self._unnamed.append((node, name, self._variable(function.__globals__, name)))
+                if name in sys.modules:  # It may be imported inside the function.
+                    self._unnamed.append((node, name, sys.modules[name]))
+        fresh = [name for name in names if name not in self.names]
+        self.names.update(fresh)
+        for name in fresh:
+            for owner, child in self._waiting.pop(name, ()):
+                self._add(child, owner, Attribute(name))
+        for module in self._modules:
+            self._follow_module(module, fresh)
+
+    def _follow_module(self, node: Node, names: Iterable[str]) -> None:
+        namespace = _namespace(node.value)
+        # What an installed package keeps in its globals may differ between the ranks of a job.
+        is_installed = "-packages" in str(namespace.get("__file__"))
+        for name in names:
+            if name in namespace and not name.startswith("__"):
+                variable, label = self._variable(namespace, name), f"{namespace['__name__']}.{name}"
+                if is_installed and type(namespace[name]) not in SCALARS:
+                    self._unnamed.append((node, label, variable))
+                else:
+                    self._link(node, variable, label)
+
+    def _variable(self, namespace: dict[str, Any], name: str) -> Global:
+        key = id(namespace), name
+        if key not in self._variables:
+            self._variables[key] = Global(namespace, name)
+        return self._variables[key]
 
 
-def _callables_in(cell: types.CellType) -> list[Any]:
-    """A library's closure matters only for the user's code that it wraps."""
-    return [value for value in cell_contents(cell) if callable(value)]
+def is_in_module(node: Node) -> bool:
+    """Whether this is a torch module, or one of its dicts, such as that of its parameters."""
+    if node.parent is not None and issubclass(type(node.value), dict):
+        node = node.parent
+    return _is_module(type(node.value))
 
 
-def _token(value: Any) -> bytes:
-    cls = type(value)
-    if cls is str and _DEVICE_NAME.fullmatch(value):
-        return b"device;"  # It differs between ranks that run the same function.
-    if cls in SCALARS or issubclass(cls, np.generic | torch.dtype | range | slice):
-        return f"{value!r:.1000};".encode()
-    if cls is types.FunctionType:
-        parts: list[Any] = [value.__qualname__]
-        for code in _codes(value.__code__):
-            parts += [
-                code.co_code,
-                code.co_names,
-                [c for c in code.co_consts if type(c) in SCALARS],
-            ]
-            parts += [[c for c in code.co_consts if type(c) is tuple]]
-        return repr(parts).encode()
-    if issubclass(cls, Tensor):
-        return repr((tuple(value.shape), value.dtype)).encode() + _sample(value)
-    if cls is np.ndarray and not value.dtype.hasobject:
-        return value.flat[:: value.size // 1024 + 1].tobytes()
-    name = getattr(value, "__name__", "") if callable(value) else ""
-    return f"{cls.__qualname__} {name if type(name) is str else ''};".encode()
+def code_objects(function: types.FunctionType) -> Iterator[types.CodeType]:
+    """The function's code, and that of the functions and comprehensions inside it."""
+    pending = [function.__code__]
+    while pending:
+        yield (code := pending.pop())
+        pending += [c for c in code.co_consts if type(c) is types.CodeType]
 
 
-def _sample(tensor: Tensor) -> bytes:
-    """Up to 1,024 evenly spaced elements."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or torch_api.storage_of(tensor) is None:
-        return b""
-    if tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.numel() == 0:
-        return b""
-    picked = tensor.detach().reshape(-1)[:: tensor.numel() // 1024 + 1].resolve_conj().resolve_neg()
-    dense = torch.empty(picked.shape, dtype=picked.dtype, device="cpu").copy_(picked)
-    return dense.view(torch.uint8).numpy().tobytes()
+def _namespace(module: types.ModuleType) -> dict[str, Any]:
+    return object.__getattribute__(module, "__dict__")
+
+
+def _is_module(cls: type) -> bool:
+    return issubclass(cls, torch.nn.Module)
+
+
+def _is_method(value: Any) -> bool:
+    return type(value) in (types.FunctionType, staticmethod, classmethod, property)

@@ -1,17 +1,42 @@
-"""What has been learnt about a signature by running it. The signature itself never changes."""
+"""What has been learnt about a signature by running it. The signature itself never changes.
 
+Observations hold only for the closure as it was when they were made: a module in eval mode shows
+nothing of its dropout. So each set is kept with a `Watch` on that closure, and a call that finds
+the closure in no known state is observed again.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
-from .._base import trees
+from .. import _core
 from .._base.side_table import SideTable
-from .._compat import torch_api
 from .._program.observations import Observations
 from .._program.operand import Role
-from .._program.policy import policy
-from .._program.signature import Inputs, Signature
-from ..errors import ContractError
+from .._program.policy import Policy, policy
+from .._program.signature import Signature
+from . import contract
 from .bindings import Bindings
-from .closure import ClosureScan
+from .history import History
+from .isolation import Subject
+from .watch import Place, Watch, place_of
+
+_KNOWN_STATES = 4
+# A place that has changed this often, such as a step number, is no longer watched. Observing every
+# call would cost more than the precautions for an unseen path, which are then taken instead.
+_CHANGES_BEFORE_VOLATILE = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _State:
+    """One state of the closure, and how calls run in it."""
+
+    watch: Watch | None
+    observations: Observations | None
+    policy: Policy
+    copied_inputs: tuple[int, ...]
+    must_loop: Any  # The mapped programs for which `torch.vmap` has failed.
 
 
 class Learned:
@@ -19,52 +44,117 @@ class Learned:
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self.observations: Observations | None = None
-        self.bindings: Bindings | None = None
-        self.must_loop: set[Any] = set()  # The mapped programs for which `torch.vmap` has failed.
+        self._own: set[Place] = set()  # The places that the function itself changes.
+        self._changes: collections.Counter[Place] = collections.Counter()  # Those of others.
+        self._volatile: set[Place] = set()
+        self._known: list[_State] = []
+        self.bindings = Bindings(signature.function, self._own)
         self.failed_calls = 0  # Those that `on_error="nan"` absorbed.
-        self._decide()
+        self.history = History()  # Of the real calls that were observed.
+        self.observe_next_call = False
+        self.transformations: set[str] = set()  # See `note_transformation`.
+        self._adopt(self._state(None, None))
 
-    def record(self, seen: Observations) -> None:
-        """Takes in what a watched run showed."""
-        _check_module(self._signature.inputs, seen)
-        self.observations = seen
-        self._decide()
+    def closure_changed(self) -> bool:
+        """Whether the policy may have changed. If so, `policy` is now the one to follow."""
+        if self.observe_next_call:
+            self.observe_again()
+            return True
+        watch = self._current.watch
+        if watch is None or _core.watched_unchanged(watch.probes, watch.readings):
+            return False
+        differences = watch.differences()
+        if not differences:  # Only equal numbers have been assigned.
+            watch.readings = _core.read_watched(watch.probes)
+            return False
+        for state in self._known:
+            if state.watch is not None and state.watch.holds():
+                self._enter(state)
+                return True
+        for node, key, old in differences:
+            place = place_of(node, key)
+            self._changes[place] += 1
+            # A flag has only two states, so each is worth knowing.
+            if self._changes[place] >= _CHANGES_BEFORE_VOLATILE and type(old) is not bool:
+                self._volatile.add(place)
+        self.observe_again()
+        return True
 
-    def _decide(self) -> None:
+    @property
+    def watch(self) -> Watch | None:
+        """On the closure as it was when the present policy was decided."""
+        return self._current.watch
+
+    def observe_again(self) -> None:
+        self.observe_next_call = False
+        self._enter(self._state(None, None))
+
+    def record(
+        self, seen: Observations | None, subject: Subject | None = None, own: Iterable[Place] = ()
+    ) -> None:
+        """Takes in what a run of `subject` showed, and the places that it changed.
+
+        `seen` is None if the results were declared, so that nothing has run.
+        """
+        self._own.update(own)
+        watch = Watch(subject, self._own | self._volatile) if subject else None
+        self.bindings.watch = watch
+        if seen is None:
+            return
+        if self._volatile or seen.carried_state:
+            seen = dataclasses.replace(seen, covers_every_path=False)
+        contract.check(self._signature.inputs, seen)
+        state = self._state(watch, seen)
+        self._known = [*self._known[1 - _KNOWN_STATES :], state]
+        self._enter(state)
+        self._warn()
+
+    def note_transformation(self, name: str) -> None:
+        """`name` is "trace" for any transformation, "derivative", or "recomputation"."""
+        self.transformations.add(name)
+        self._warn()
+
+    def note_recomputation(self) -> None:
+        """A derivative has found no graph, and is about to run the function again."""
+        self.note_transformation("recomputation")
+        if self.watch is not None and (differences := self.watch.differences()):
+            node, key, _ = differences[0]
+            contract.warn_of_changed_closure(self._signature.function, node.label(key))
+
+    def is_current(self) -> bool:
+        """Whether the closure is still in the state that the policy is for."""
+        return self.watch is None or self.watch.holds()
+
+    def _warn(self) -> None:
+        if self.observations is not None:
+            contract.warn_of_state(
+                self._signature.function, self.observations, self.transformations
+            )
+
+    def _state(self, watch: Watch | None, seen: Observations | None) -> _State:
         inputs = self._signature.inputs
-        decided = policy(self.observations, inputs.function.options)
+        decided = policy(seen, inputs.function.options)
         copied = decided.copied_inputs
         if copied is None:
             copied = frozenset(range(len(inputs.arguments)))
         if decided.copy_state:
             unchanged = {argument for _, argument in self._signature.forwarded}
             copied |= set(inputs.indices(Role.STATE)) - unchanged
-        # A cast makes a copy anyway. This is set first, since a reader goes by the policy.
-        self.copied_inputs = tuple(sorted(copied - set(inputs.casts)))
-        self.policy = decided
+        # A cast makes a copy anyway.
+        return _State(watch, seen, decided, tuple(sorted(copied - set(inputs.casts))), set())
+
+    def _enter(self, state: _State) -> None:
+        had_policy = not self.policy.observe
+        self._adopt(state)
+        if had_policy:
+            _core.clear_fast_paths()  # They were made for that policy.
+
+    def _adopt(self, state: _State) -> None:
+        self._current, self.observations = state, state.observations
+        self.copied_inputs, self.must_loop = state.copied_inputs, state.must_loop
+        self.policy = state.policy
+        if state.watch is not None:
+            self.bindings.watch = state.watch
 
 
 learned: SideTable[Learned] = SideTable("learned", Learned)
-
-
-def scan_closure(inputs: Inputs) -> ClosureScan:
-    """What the function can reach, through its closure or its static arguments."""
-    return ClosureScan(inputs.function.fn, trees.statics(inputs.structure))
-
-
-def _check_module(inputs: Inputs, seen: Observations) -> None:
-    """`wrap_module` promises a pure function of its weights and its key."""
-    function = inputs.function
-    if function.module is None:
-        return
-    if seen.draws and not inputs.is_seeded:
-        raise function.missing_key(needed_by="JAX")
-    closed_over = set(map(torch_api.storage_id, seen.closed_over))
-    for key, tensor in function.module.originals.items():
-        if torch_api.storage_id(tensor) in closed_over:
-            raise ContractError(
-                f"{function.name} reaches the original module's {key!r} through a global, a helper "
-                "object or a stored view, so it would ignore the value that it is given. Reach "
-                "it through the module in each call: `self`, or a hook's first argument."
-            )

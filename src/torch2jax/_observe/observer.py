@@ -1,4 +1,4 @@
-"""Watches one run of a function, operator by operator, to learn its `Observations`."""
+"""Watches one run of a function, operator by operator, to make its `Observations`."""
 
 import collections
 import contextlib
@@ -10,15 +10,23 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._base.subclasses import wrapped_tensors
 from .._compat import stack_frames, torch_api
+from .._compat.fake_tensors import FakeRunner
 from .._devices.placement import needs_device
 from .._devices.replicas import replicas_of
 from .._devices.routing import Router
 from .._modes import direct_outputs, gpu_generators, higher_order, locks, randomness
 from .._program.observations import Observations
-from .._program.signature import Inputs
+from .._program.operand import Role
+from . import interrupts
+from .arguments import ArgumentRecord
 from .closure import ClosureScan
-from .snapshot import Snapshot
+from .digest import sample
+from .history import History
+from .isolation import Subject
+from .state_changes import describe_changes
+from .watch import Place
 
 _F = torch.nn.functional
 _EXPOSE_MEMORY = {
@@ -39,36 +47,36 @@ class NeedsData(RuntimeError):
 
 
 class Observer:
-    """With a `faker`, only what depends on the arguments is fake. The rest is computed for real,
-    so that a table which the function builds and caches on first use is a valid one.
+    """With `fakes`, only what depends on the arguments is fake. The rest is computed for real, so
+    that a table which the function builds and keeps where nothing can undo it is a valid one.
 
-    A `trial` is undone afterwards; otherwise this is a real call and its effects stand.
+    With `undo` this is a trial run, and whatever restores a tensor or a generator is pushed there.
+    Otherwise it is a real call, and its effects stand.
     """
 
     def __init__(
         self,
-        inputs: Inputs,
-        closure: ClosureScan,
-        trial: bool,
-        faker: torch_api.Faker | None = None,
+        subject: Subject,
+        history: History,
+        undo: contextlib.ExitStack | None = None,
+        fakes: FakeRunner | None = None,
     ) -> None:
-        self._inputs, self._trial, self._faker = inputs, trial, faker
-        self._snapshot = Snapshot(closure)
-        replicas_of[inputs.function].watch(self._snapshot.modules)
+        self._subject, self._history, self._undo, self._fakes = subject, history, undo, fakes
+        closure = subject.closure
+        self._modules = closure.of_type(torch.nn.Module)
+        replicas_of[subject.inputs.function].watch(self._modules)
         self._generators = closure.of_type(torch.Generator)
         self._global_state = torch.default_generator.get_state()
         # The fields of the `Observations` that `finish` returns, as they stand so far.
-        self._seen = types.SimpleNamespace(
-            **vars(Observations(covers_every_path=faker is not None))
-        )
-        self._undo = contextlib.ExitStack()
-        if trial and "manual_seed" in closure.names and randomness.just_seeded(self._global_state):
+        self._seen = types.SimpleNamespace(**vars(Observations(covers_every_path=bool(fakes))))
+        if undo and "manual_seed" in closure.names and randomness.just_seeded(self._global_state):
             # Or seeding it with the same number would go unnoticed.
-            self._undo.callback(torch.default_generator.set_state, self._global_state)
+            undo.callback(torch.default_generator.set_state, self._global_state)
             self._global_state = randomness.advanced(self._global_state)
             torch.default_generator.set_state(self._global_state)
         self._paused = False
         self._needs_data = False
+        self._read_data = False  # Python code has seen values that came from the arguments.
         self._operators = 0
         self._features: set[str] = set()
         # These are keyed by storage, so that views count with their base.
@@ -79,76 +87,91 @@ class Observer:
         self._exposed: dict[int, tuple[Tensor, Tensor]] = {}
         self._producers: dict[int, Any] = {}
         self._calls: collections.Counter[Any] = collections.Counter()
+        self.borrowed: set[int] = set()  # Arguments that lie in the user's own memory.
+        self.own_places: set[Place] = set()  # What the run changed, once it has finished.
 
-    def run(self, arguments: list[Tensor], device: torch.device) -> Any:
-        ids = [torch_api.storage_id(t) for t in arguments]
-        versions = [torch_api.version(torch_api.unwrapped(t)) for t in arguments]
+    def run(self, tensors: list[Tensor], device: torch.device) -> Any:
+        """Runs the function on `tensors`, and returns its result."""
+        subject, inputs = self._subject, self._subject.inputs
+        ids = self._argument_ids = [torch_api.storage_id(t) for t in tensors]
+        versions = [torch_api.version(torch_api.unwrapped(t)) for t in tensors]
         self._made.update(ids)
         self._derived.update(ids)
-        self._argument_ids = ids
-        router = self._router = Router(device, replicas_of[self._inputs.function], self._quiet)
-        for generator in self._generators if self._trial else ():
-            self._undo.callback(generator.set_state, generator.get_state())
+        self._history.start(tensors, inputs.indices(Role.ARGUMENT))
+        self._router = Router(device, replicas_of[inputs.function], self._quiet)
         self._gpu_generators = gpu_generators.SavedGenerators()
-        if self._trial:
+        if self._undo:
             self._undo.callback(self._gpu_generators.restore, keep_draws=True)
             self._gpu_generators.make_reseeding_visible()
-        with locks.uncompiled(), _Operators(self), _Functions(self), router:
-            result = self._inputs.call(*arguments)
+            self._undo.callback(self._restore_global_generator)
+            for generator in self._generators:
+                self._undo.callback(generator.set_state, generator.get_state())
+        self._frame = stack_frames.current_frame_id()
+        with locks.uncompiled(), _Operators(self), _Functions(self), self._router:
+            self._record: ArgumentRecord | None = ArgumentRecord(subject, tensors)
+            result = subject.run(tensors, self._record.args, self._record.kwargs)
         if self._needs_data:  # The function caught the error and went another way.
             raise NeedsData
         self._note_reseeding()
         self._written.update(i for i, pair in self._exposed.items() if not _same_bytes(*pair))
         self._exposed.clear()
-        self._seen.written_inputs = frozenset(
+        self._seen.written_inputs = subject.replaced_weights() | {
             i
-            for i, tensor in enumerate(arguments)
+            for i, tensor in enumerate(tensors)
             if ids[i] in self._written
             or ids[i] != torch_api.storage_id(tensor)
             or versions[i] != torch_api.version(torch_api.unwrapped(tensor))
-        )
-        if not self._trial:
-            router.write_back(self._mutated())
+        }
+        if not self._undo:
+            self._router.write_back(self._written_closed_over())
         return result
 
-    def finish(
-        self, results: Sequence[tuple[int, int]] = (), kept: frozenset[int] = frozenset()
-    ) -> Observations:
-        """Call once after `run`, even if it raised.
-
-        `results` has each result's storage id and byte count. `kept` has the indices of the
-        arguments that outlived the run.
-        """
-        seen = self._seen
-        replaced, stored = self._snapshot.review(self._is_derived, undo=self._trial)
-        seen.written_closed_over = self._mutated()
-        shared = replaced or bool(seen.written_closed_over)
-        if self._trial and (stored or shared):  # A flag that says "initialised" must go too.
-            self._snapshot.undo_the_rest(containers=shared)
-        if self._trial and seen.uses_global_generator:
-            torch.default_generator.set_state(self._global_state)
-        self._undo.close()
-        seen.kept_inputs, seen.stores_tensors = kept, stored
+    def finish(self, result: Any, sizes: Sequence[tuple[int, int]] = ()) -> Observations:
+        """Call once after `run`. `sizes` has the storage id and the byte count of each result."""
+        subject, seen = self._subject, self._seen
+        seen.written_closed_over = self._written_closed_over()
         seen.closed_over = tuple(map(self._router.original, self._captured.values()))
         seen.generators = frozenset(map(torch_api.generator_id, self._generators))
         seen.compiled = "compile" in self._features
-        seen.rebinds_state = replaced or "functional_call" in self._features
-        changes_modules = shared or seen.rebinds_state
-        locks.note_modules(self._inputs.function, self._snapshot.modules, changes_modules)
+
+        changes = subject.changes()
+        returned = ClosureScan({"result": result}, code=False)
+        results = returned.of_type(Tensor)
+        self._history.end(subject, results, changes, seen.written_closed_over, self._read_data)
+        if not self._undo and self._history.carried is None:
+            # A module's copy is reset between real calls, so no second call can show a difference.
+            lent = (c for c in changes if subject.is_lent(c.node))
+            stored = (c.label for c in lent if self._history.stores_data(subject, c))
+            self._history.carried = next(stored, None)
+        found, self.own_places = describe_changes(subject, self._history, changes, self.is_derived)
+        vars(seen).update(found)
+        assert self._record is not None
+        seen.lost_argument_change, seen.updated_arguments = self._record.review(
+            returned, seen.written_inputs, changes
+        )
+        self._record = None  # It holds the arguments, and the caller checks whether anything does.
+
+        seen.rebinds_state |= "functional_call" in self._features
+        changes_modules = seen.rebinds_state or bool(seen.written_closed_over)
+        locks.note_modules(subject.inputs.function, self._modules, changes_modules)
         large: dict[Any, int] = {}
-        for index, (storage, size) in enumerate(results):
+        for index, (storage, size) in enumerate(sizes):
             if storage in self._producers and direct_outputs.pays_off(size, self._operators):
                 large.setdefault(self._producers[storage], index)
         seen.large_results = tuple(large.items())
         return Observations(**vars(seen))
 
-    def _mutated(self) -> tuple[Tensor, ...]:
-        return tuple(
-            self._router.original(t) for i, t in self._captured.items() if i in self._written
-        )
-
-    def _is_derived(self, tensor: Tensor) -> bool:
+    def is_derived(self, tensor: Tensor) -> bool:
+        """Whether the tensor's values, or its lack of any, come from this run."""
         return torch_api.is_fake(tensor) or torch_api.storage_id(tensor) in self._derived
+
+    def _restore_global_generator(self) -> None:
+        if self._seen.uses_global_generator:
+            torch.default_generator.set_state(self._global_state)
+
+    def _written_closed_over(self) -> tuple[Tensor, ...]:
+        written = (t for storage, t in self._captured.items() if storage in self._written)
+        return tuple(map(self._router.original, written))
 
     @contextlib.contextmanager
     def _quiet(self) -> Iterator[None]:
@@ -158,10 +181,6 @@ class Observer:
         finally:
             self._paused = before
 
-    def _give_up(self) -> NeedsData:
-        self._needs_data = True
-        return NeedsData()
-
     def on_function(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         seen = self._seen
         seen.creates_tensors |= needs_device(func, args, kwargs)
@@ -169,85 +188,129 @@ class Observer:
         seen.differentiates |= func in _USE_AUTOGRAD or kwargs.get("requires_grad") is True
         if func == _REQUIRES_GRAD and not seen.reads_requires_grad:
             seen.reads_requires_grad = stack_frames.called_by_user()
-        if func not in _EXPOSE_MEMORY and func != _SET_DATA:
-            return
-        with self._quiet(), torch_api.without_function_modes():
-            tensor, storage = args[0], torch_api.storage_id(args[0])
-            derived = any(map(self._is_derived, torch_api.tensors_in(args)))
-            if self._faker is not None and derived:
-                raise self._give_up()
-            if func != _SET_DATA:
-                seen.covers_every_path &= storage in self._made
-                seen.leaves_torch |= derived and tensor.is_floating_point()
-                seen.reads_sizes |= derived
-                if storage in self._argument_ids and storage not in self._exposed:
-                    plain = torch_api.unwrapped(tensor).detach()
-                    self._exposed[storage] = (plain, plain.clone())
-            elif storage not in self._made:
-                self._captured.setdefault(storage, tensor)
-                self._written.add(storage)
-                if self._trial:
-                    self._undo.callback(_SET_DATA, tensor, tensor.data)
+        if func in _EXPOSE_MEMORY or func == _SET_DATA:
+            with self._quiet(), torch_api.without_function_modes():
+                self._on_raw_access(func, args)
+
+    def _on_raw_access(self, func: Any, args: tuple) -> None:
+        """The function reaches a tensor's memory in a way that no operator will show."""
+        seen, tensor, storage = self._seen, args[0], torch_api.storage_id(args[0])
+        derived = any(map(self.is_derived, torch_api.tensors_in(args)))
+        if self._fakes is not None and derived:
+            self._needs_data = True
+            raise NeedsData
+        if func != _SET_DATA:
+            seen.covers_every_path &= storage in self._made
+            seen.leaves_torch |= derived and tensor.is_floating_point()
+            seen.reads_sizes |= derived
+            self._read_data |= storage in self._history.from_arguments
+            if storage in self._argument_ids and storage not in self._exposed:
+                plain = torch_api.unwrapped(tensor).detach()
+                self._exposed[storage] = (plain, plain.clone())
+                if self._undo and storage in self.borrowed:
+                    self._undo.callback(plain.data.copy_, self._exposed[storage][1])
+        elif storage not in self._made:
+            self._captured.setdefault(storage, tensor)
+            self._written.add(storage)
+            self._history.note("data", [torch_api.storage_id(args[1])], [storage])
+            if self._undo:
+                self._undo.callback(_SET_DATA, tensor, tensor.data)
 
     def on_operator(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if torch_api.introduces_tensor(op):
-            self._note_made(args[0])
-        tensors = torch_api.tensors_in((args, kwargs))
-        for tensor in tensors:
-            if (storage := torch_api.storage_id(tensor)) not in self._made:
+        traits = torch_api.traits_of(op)
+        tensors, recipe = torch_api.split_operands(op, args, kwargs)
+        if any(map(self._wraps_own_tensor, tensors)):
+            return NotImplemented  # The subclass then runs, and its operators come back here.
+        storages = [torch_api.storage_id(t) for t in tensors]
+        if traits.introduces_tensor:
+            self._note_made(storages[0])
+            self._history.note(sample(tensors[0]), [], storages)
+        for storage, tensor in zip(storages, tensors, strict=True):
+            if storage not in self._made:
                 self._captured.setdefault(storage, tensor)
-        self._note_context(op, args, kwargs)
-        written = torch_api.tensors_written(op, args, kwargs)
-        on_captured = [t for t in written if torch_api.storage_id(t) not in self._made]
-        if self._faker is not None and (on_captured or self._is_symbolic(op, tensors)):
-            result = self._run_fake(self._faker, op, args, kwargs, written)
+        self._note_context(op, traits, args, kwargs)
+        written = torch_api.tensors_written(op, args, kwargs) if traits.may_write else []
+        targets = [torch_api.storage_id(t) for t in written]
+        foreign = [t for t, s in zip(written, targets, strict=True) if s not in self._made]
+        if self._undo:
+            # A write from a tensor that requires a gradient gives its target that history.
+            for base in map(torch_api.base_of, foreign):
+                if not base.requires_grad:
+                    self._undo.callback(base.detach_)
+
+        # A view of a real tensor stays real, so that writes through it are traced to its base.
+        is_symbolic = any(map(torch_api.is_fake, tensors)) or (
+            not op.is_view and not self._derived.isdisjoint(storages)
+        )
+        if self._fakes is not None and (foreign or is_symbolic):
+            # If this raises and the function catches that, its result must not be trusted.
+            self._needs_data, before = True, self._needs_data
+            result = self._fakes.run(op, args, kwargs, tensors, recipe)
+            self._needs_data = before
+            self._derived.update(targets)
         else:
-            for tensor in on_captured if self._trial else ():
-                self._undo.callback(tensor.data.copy_, tensor.data.clone())
-            if torch_api.reads_value(op) and (self._seen.draws or self._captured):
-                self._seen.covers_every_path = False
+            if self._undo:
+                for tensor, storage in zip(written, targets, strict=True):
+                    if storage not in self._made or storage in self.borrowed:
+                        self._undo.callback(tensor.data.copy_, tensor.data.clone())
+            if traits.reads_value:
+                self._read_data |= not self._history.from_arguments.isdisjoint(storages)
+                if self._seen.draws or self._captured:
+                    self._seen.covers_every_path = False
             result = op(*args, **kwargs)
-        self._written.update(map(torch_api.storage_id, written))
-        inputs = set(map(torch_api.storage_id, tensors))
-        for tensor in torch_api.tensors_in(result):
-            if torch_api.storage_id(tensor) not in inputs:
-                self._note_made(tensor)
-        if (key := direct_outputs.call_key(op, args, kwargs)) is not None:
+
+        self._written.update(targets)
+        for tensor in [result] if isinstance(result, Tensor) else torch_api.tensors_in(result):
+            if (storage := torch_api.storage_id(tensor)) not in storages:
+                self._note_made(storage)
+                targets.append(storage)
+        if targets:
+            self._history.note(recipe, storages, targets)
+        if targets and (key := direct_outputs.call_key(op, args, kwargs)) is not None:
             self._calls[key] += 1
             if result.is_contiguous():
-                self._producers[torch_api.storage_id(result)] = (key, self._calls[key])
+                self._producers[targets[-1]] = (key, self._calls[key])
         return result
 
     def on_own_operator(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """One of the bridge's, such as the making of a replica. It may reuse a storage's id."""
         result = op(*args, **kwargs)
         with torch_api.without_function_modes():
-            fresh = set(map(torch_api.storage_id, torch_api.tensors_in(result)))
-            fresh -= set(map(torch_api.storage_id, torch_api.tensors_in((args, kwargs))))
+            sources = list(map(torch_api.storage_id, torch_api.tensors_in((args, kwargs))))
+            fresh = set(map(torch_api.storage_id, torch_api.tensors_in(result))) - set(sources)
         for ids in (self._made, self._derived, self._written):
             ids -= fresh
+        self._history.alias(sources, fresh)
         return result
 
-    def _note_made(self, tensor: Tensor) -> None:
-        storage = torch_api.storage_id(tensor)
+    def _wraps_own_tensor(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a subclass around an argument, or around something made since."""
+        if type(tensor) is Tensor or torch_api.is_fake(tensor):
+            return False
+        return any(torch_api.storage_id(part) in self._made for part in wrapped_tensors(tensor))
+
+    def _note_made(self, storage: int) -> None:
         self._made.add(storage)
         # The id may have belonged to a storage that has since been freed.
         self._producers.pop(storage, None)
-        (self._derived.add if self._faker is None else self._derived.discard)(storage)
+        if self._fakes is None:
+            self._derived.add(storage)
+        else:
+            self._derived.discard(storage)
 
-    def _note_context(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        seen, features = self._seen, stack_frames.enclosing_features()
+    def _note_context(self, op: Any, traits: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        seen, features = self._seen, stack_frames.enclosing_features(self._frame)
         self._features |= features
         self._operators += 1
         seen.uses_func_transforms |= torch_api.saved_tensor_hooks_refused()
-        seen.reads_sizes |= torch_api.may_read_size(op, args)
+        seen.reads_sizes |= traits.reads_value and torch_api.may_read_size(op, args)
         seen.has_custom_operator |= op.namespace not in ("aten", "prim", "profiler")
         seen.has_wrong_vmap_gradient |= op is torch_api.aten.select_scatter.default
         seen.has_first_order_kernel |= higher_order.would_replace(op, args, kwargs)
         # A hand-made swap of a module's weights is over by the end, so look now and then.
-        if self._operators.bit_count() == 1 and self._snapshot.modules_changed():
+        if self._operators.bit_count() == 1 and self._subject.modules_changed():
             self._features.add("functional_call")
-        if torch_api.draws_random_numbers(op, args, kwargs):
+        if traits.may_draw and torch_api.draws_random_numbers(op, args, kwargs):
             passed = torch_api.operator_arguments(op, args, kwargs).get("generator")
             shared = map(torch_api.generator_id, [*self._generators, torch.default_generator])
             if (
@@ -266,29 +329,6 @@ class Observer:
             reseeded |= self._gpu_generators.were_reseeded()
         self._seen.uses_global_generator |= reseeded
         return reseeded
-
-    def _is_symbolic(self, op: Any, tensors: list[Tensor]) -> bool:
-        # A view of a real tensor stays real, so that writes through it are traced to its base.
-        return any(map(torch_api.is_fake if op.is_view else self._is_derived, tensors))
-
-    def _run_fake(
-        self, faker: torch_api.Faker, op: Any, args: tuple, kwargs: dict, written: list[Tensor]
-    ) -> Any:
-        real: dict[int, tuple[Tensor, Tensor]] = {}
-
-        def fake(tensor: Tensor) -> Tensor:
-            stand_in = faker.like(tensor)
-            real[id(stand_in)] = (tensor, stand_in)
-            return stand_in
-
-        self._needs_data, before = True, self._needs_data
-        fake_args, fake_kwargs = torch_api.map_tensors(fake, (args, kwargs))
-        result = op(*fake_args, **fake_kwargs)
-        if any(tensor.shape != stand_in.shape for tensor, stand_in in real.values()):
-            raise NeedsData  # It resized a real `out=` tensor.
-        self._needs_data = before
-        self._derived.update(map(torch_api.storage_id, written))
-        return torch_api.map_tensors(lambda t: real.get(id(t), (t,))[0], result)
 
 
 def _same_bytes(a: Tensor, b: Tensor) -> bool:
@@ -316,5 +356,6 @@ class _Functions(TorchFunctionMode):
         self, func: Any, classes: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if not self._observer._paused:
+            interrupts.deliver()
             self._observer.on_function(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))

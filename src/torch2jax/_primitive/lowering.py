@@ -7,6 +7,7 @@ import numpy as np
 
 from .._compat import jax_api
 from .._modes import higher_order, randomness
+from .._observe import fresh_arguments
 from .._observe.learned import learned
 from .._program.task import Task
 from . import registry
@@ -16,8 +17,8 @@ from .startup import TARGET
 
 
 def _lower(ctx: Any, *operands: Any, task: Task) -> Any:
-    if bindings := learned[task.signature].bindings:
-        bindings.check()
+    learned[task.signature].bindings.check()
+    fresh_arguments.settle(task)
     if task.signature.function.options.fuse:
         from . import fused  # Its table of operators is slow to import.
 
@@ -37,7 +38,9 @@ def _lower(ctx: Any, *operands: Any, task: Task) -> Any:
         function = partitioned(task)
         results = jax_api.lower_partitioned(ctx, function, operands, name, task.has_side_effect)
         return results[: len(task.outputs)]
-    rule = jax.ffi.ffi_lowering(TARGET, has_side_effect=task.has_side_effect)
+    rule = jax.ffi.ffi_lowering(
+        TARGET, has_side_effect=task.has_side_effect, operand_output_aliases=dict(task.aliases)
+    )
     with jax_api.operation_named(task.program.describe()):
         return rule(ctx, *operands, name=name, num_devices=np.int64(jax_api.device_count(ctx)))
 

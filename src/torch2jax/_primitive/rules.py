@@ -13,11 +13,14 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .. import _core
 from .._base.dtypes import dtype_t2j, is_inexact
 from .._compat import jax_api
+from .._execute import failures
 from .._observe.learned import learned
 from .._program.operand import factor_sizes
 from .._program.program import Derivative, Level
+from .._program.signature import Signature
 from .._program.task import Task
 from .retention import retained_for
 
@@ -35,8 +38,37 @@ def _impl(*operands: Any, task: Task) -> Any:
     cache = retained_for(task.signature)
     if task not in cache:
         cache[task] = jax.jit(lambda *arrays: bind(task, *arrays))
-    with jax.disable_jit(False):
-        return cache[task](*operands)
+    before = _core.call_counts()
+    # To find a NaN, JAX runs a jitted program again without `jit`, which would come back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        outputs = cache[task](*operands)
+    wait_for(outputs, task.signature, before)
+    _check_values(task, outputs)
+    return outputs
+
+
+def wait_for(outputs: Sequence[Any], signature: Signature, before: tuple[int, int]) -> None:
+    """Returns when the call that makes `outputs` has run, unless it is still being traced.
+
+    `before` is `_core.call_counts()` from ahead of the call. On a GPU only its torch code is waited
+    for, and not its kernels.
+    """
+    for output in outputs[:1]:
+        array = jax_api.concrete(output) if isinstance(output, jax_api.Tracer) else output
+        if isinstance(array, jax.Array) and (
+            jax_api.is_on_cpu(array) or failures.may_have_failed(before)
+        ):
+            array.block_until_ready()
+    if not outputs and signature.function.options.has_side_effect and jax_api.is_eager():
+        jax.effects_barrier()
+
+
+def _check_values(task: Task, outputs: Sequence[Any]) -> None:
+    """What `jax_debug_nans` and `jax_debug_infs` do for JAX's own primitives."""
+    for name, is_bad in (("nan", jnp.isnan), ("inf", jnp.isinf)):
+        if getattr(jax.config, f"jax_debug_{name}s") and any(is_bad(y).any() for y in outputs):
+            where = task.program.describe()
+            raise FloatingPointError(f"invalid value ({name}) encountered in {where}")
 
 
 @torch_call.def_effectful_abstract_eval
@@ -60,7 +92,10 @@ def _abstract_eval(*avals: Any, task: Task) -> tuple[list[Any], set[Any]]:
         )
         for array_type in task.outputs
     ]
-    return results, {jax_api.SIDE_EFFECT} if task.has_side_effect else set()
+    if not task.has_side_effect:
+        return results, set()
+    is_users = task.signature.function.options.has_side_effect
+    return results, {jax_api.IoEffect() if is_users else jax_api.SideEffect()}
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, task: Task) -> tuple[list, list]:
@@ -82,7 +117,9 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, task: Task) -> tupl
     if not wrt or not live:
         outputs = bind(task, *primals)
         return outputs, [jax_api.zero_like(y) for y in outputs]
-    if learned[signature].policy.needs_key and not signature.inputs.is_seeded:
+    known = learned[signature]
+    known.note_transformation("derivative")
+    if known.policy.needs_key and not signature.inputs.is_seeded and known.is_current():
         raise signature.function.missing_key(needed_by="its derivative")
 
     if isinstance(program, Derivative) and wrt[0] >= program.primal_count:

@@ -16,6 +16,7 @@ from .operand import Role
 # file knows those positions. The rest of the package asks for an operand's role.
 _WEIGHT_ROLES = (Role.PARAMETER, Role.STATE)
 _MODULE_PREFIX = 3
+_SMALL_MODULE = 1 << 20  # Elements.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +27,13 @@ class ModuleInfo:
     shard_state: str | None
     # The original module's weights, held weakly. A call that reaches one would ignore `params`.
     originals: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A trial run that needs data uses the original weights. A small module is often dropped as
+        # soon as it is wrapped, so its weights are kept. For a large one, values are made up.
+        weights = list(self.originals.values())
+        if sum(t.numel() for t in weights) <= _SMALL_MODULE:
+            object.__setattr__(self, "_kept", weights)
 
     def __reduce__(self) -> Any:
         return ModuleInfo, (self.frozen, self.shard_state)
@@ -47,6 +55,18 @@ class Function:
             return _WEIGHT_ROLES[position], rest[0]
         return Role.ARGUMENT, None
 
+    def is_own_argument(self, path: Path) -> bool:
+        """Whether `path` leads into one of the user's arguments, and not a module's weights."""
+        return path[0] == 1 or path[1] >= self._prefix
+
+    def mode_in(self, arguments: Branch) -> bool | None:
+        """The `train` of a module's call."""
+        positional = arguments.children[0]
+        assert isinstance(positional, Branch)
+        mode = positional.children[len(_WEIGHT_ROLES)]
+        assert isinstance(mode, trees.Static)
+        return mode.value
+
     def weight_path(self, role: Role, key: str) -> Path:
         """The inverse of `role_of`."""
         return 0, _WEIGHT_ROLES.index(role), key
@@ -56,10 +76,9 @@ class Function:
         group, position, *rest = path
         if group == 1:
             return trees.describe_path(position, tuple(rest))
-        role, _ = self.role_of(path)
-        if role is Role.ARGUMENT:
+        if self.is_own_argument(path):
             return trees.describe_path("args", (position - self._prefix, *rest))
-        return trees.describe_path(role.value, tuple(rest))
+        return trees.describe_path(("params", "state", "train")[position], tuple(rest))
 
     def state_key(self, path: Path) -> str | None:
         """torch's name for the result at `path`, if that is an entry of a module's new state."""

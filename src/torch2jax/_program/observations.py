@@ -23,6 +23,17 @@ class Observations:
     generators: frozenset[int] = frozenset()  # The ids of `torch.Generator`s.
     rebinds_state: bool = False  # It replaces values that others see, if only while it runs.
     stores_tensors: bool = False  # It leaves tensors of its own there.
+    changes_closure: bool = False  # In any way, a cache that is filled on first use included.
+
+    # State that JAX cannot see. Each string is a label for a warning, such as "net.cache".
+    carried_state: str | None = None  # One call changes this, and that can affect the next.
+    state_is_reset: bool = False  # That state is a module's, which `wrap_module` resets.
+    stores_arguments: bool = False  # It leaves values there that have a derivative.
+    lost_argument_change: str | None = None  # It changes this argument and does not return it.
+    # The paths, in `(args, kwargs)`, of the containers that it changes and does return.
+    updated_arguments: frozenset[tuple[Any, ...]] = frozenset()
+    not_undone: str | None = None  # This changed during the trial run, and was left so.
+    host_generator: str | None = None  # It draws from this generator of Python's or NumPy's.
 
     # Random numbers.
     draws: bool = False

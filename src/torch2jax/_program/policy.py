@@ -21,6 +21,7 @@ class Policy:
 
     # Arguments lie in XLA's memory, so the function may neither write to them nor keep them.
     copied_inputs: frozenset[int] | None = None  # None for all of them.
+    write_in_place: bool = False  # It needs no copy of an input that XLA lets it write to.
     copy_state: bool = True  # A module may update its buffers on a path that was not seen.
     parameters_require_grad: bool = True  # Even when JAX asks for no derivative.
 
@@ -70,7 +71,7 @@ def policy(seen: Observations | None, options: Options) -> Policy:
     if seen.has_wrong_vmap_gradient:
         wrong_gradient = "torch.vmap gives one of its operators a wrong gradient"
     # Only a loop gives each row the draws and the effects of a call of its own.
-    draws = "it draws random numbers" if seen.draws else None
+    draws = "it draws random numbers" if seen.draws or seen.host_generator else None
     stores = "it changes what it closes over" if remembers else None
     # An `out=` buffer is XLA's, so it must not be kept, and autograd and dynamo refuse one.
     can_write_directly = not (seen.compiled or remembers or seen.differentiates)
@@ -78,6 +79,7 @@ def policy(seen: Observations | None, options: Options) -> Policy:
     return Policy(
         observe=False,
         copied_inputs=seen.written_inputs | seen.kept_inputs,
+        write_in_place=not seen.kept_inputs,
         copy_state=not seen.covers_every_path,
         parameters_require_grad=seen.reads_requires_grad or seen.differentiates,
         take_turns=seen.rebinds_state or bool(seen.written_closed_over) or needs_global_generator,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -63,7 +64,13 @@ class Inputs:
     @functools.cached_property
     def call(self) -> Callable[..., Any]:
         """The user's function, taking its tensors flat and by position."""
-        return flat_caller(self.function.fn, self.structure)
+        options, plain = self.function.options, flat_caller(self.function.fn, self.structure)
+
+        def under_autocast(*tensors: Any) -> Any:
+            with options.autocasting(tensors):
+                return plain(*tensors)
+
+        return plain if options.autocast is None else under_autocast
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,6 +103,9 @@ class Signature:
         """Whether a result depends on which rows share a call, in spite of `batch_axes`."""
         return bool(self.state_count or self.scalars or self.synchronised_by)
 
+    # Each pair is an argument that the function updates in place, and the result that returns it.
+    updated_in_place: tuple[tuple[int, int], ...] = ()
+
     @property
     def function(self) -> Function:
         return self.inputs.function
@@ -108,8 +118,16 @@ class Signature:
         return hash(self.digest)
 
     def _identity(self) -> tuple[Any, ...]:
-        fn, lock = self.function.fn, self.function.options.lock
-        return self.digest, trees.Static(fn), self.inputs.structure, trees.Static(lock)
+        # By identity: two functions that compare equal may still hold different weights. A method
+        # is a new object each time that it is looked up, so its two parts stand for it.
+        fn = self.function.fn
+        parts = (fn.__self__, fn.__func__) if isinstance(fn, types.MethodType) else (fn,)
+        return self.digest, *map(id, parts), self.inputs.structure, id(self.function.options.lock)
+
+    def has_types_of(self, other: "Signature") -> bool:
+        """Whether a program that was compiled for this signature would do for `other`."""
+        fields = "result_structure", "results", "forwarded", "has_unconfirmed_empty_result"
+        return all(getattr(self, name) == getattr(other, name) for name in fields)
 
     def result_label(self, index: int) -> str:
         """How the user would write `results[index]`."""

@@ -50,6 +50,15 @@ class Task:
         has_constants = len(program.inputs) > len(self.signature.inputs.operands)  # Under `fuse=`.
         return isinstance(program, Call) and not (program.levels or self.record or has_constants)
 
+    @functools.cached_property
+    def aliases(self) -> tuple[tuple[int, int], ...]:
+        """Pairs of an operand and an output that share one buffer. See `_execute/in_place.py`.
+
+        Only a plain call has any: a graph needs its inputs as they were, and `vmap` broadcasts.
+        """
+        pairs = self.signature.updated_in_place if self.is_plain else ()
+        return tuple((i, self.kept.index(j)) for i, j in pairs if j in self.kept)
+
     @property
     def has_side_effect(self) -> bool:
         """Whether JAX and XLA must run this call even if nothing uses its results.

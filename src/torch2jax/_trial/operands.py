@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._base import trees
-from .._base.dtypes import held_as, shared_dtype
+from .._base.dtypes import held_as, is_inexact, shared_dtype
 from .._base.trees import Branch
 from .._compat import jax_api
 from .._program.function import Function
@@ -77,13 +77,14 @@ def describe_inputs(
     operands, row_count = [], None
     for i, (path, aval) in enumerate(zip(trees.paths(structure), avals, strict=True)):
         label, shape = function.argument_label(path), aval.shape
+        _require_plain_array(aval, f"{function.name}: {label}")
         dtype = shared_dtype(aval.dtype, f"{function.name}: {label}")
         if layout is not None and function.options.out_specs is not None:
             shape = layout.local_shape(shape, layout.in_specs[i], label)
         if rows[i] is not None:
             row_count = shape[rows[i]]
         role, key = function.role_of(path)
-        torch_dtype = _torch_dtype(dtype, examples.get(path), x64)
+        torch_dtype = _torch_dtype(dtype, examples.get(path), x64, role)
         operands.append(Operand(ArrayType.of(shape, dtype, rows[i]), role, label, torch_dtype, key))
 
     if seed_words is not None:
@@ -97,8 +98,26 @@ def describe_inputs(
     return Inputs(function, structure, tuple(operands), x64)
 
 
-def _torch_dtype(dtype: torch.dtype, example: Example | None, x64: bool) -> torch.dtype:
-    """The example's dtype, if JAX holds that as `dtype`. By default, torch's int64 for indices."""
-    if example is not None and example.dtype is not None and held_as(example.dtype, x64) == dtype:
-        return example.dtype
-    return torch.int64 if dtype == torch.int32 and not x64 else dtype
+def _require_plain_array(aval: Any, label: str) -> None:
+    if jax_api.is_reference(aval):
+        raise TypeError(
+            f"{label} is a jax.Ref, which torch cannot write to. Pass its value, ref[...], and "
+            "assign the result to it."
+        )
+    if not all(type(size) is int for size in aval.shape):
+        raise TypeError(
+            f"{label} has the symbolic shape {aval.shape}, but torch code is traced for one shape "
+            "at a time. Export the program once for each shape."
+        )
+
+
+def _torch_dtype(dtype: torch.dtype, example: Example | None, x64: bool, role: Role) -> torch.dtype:
+    """The example's dtype, if it differs from JAX's only as the two settings of x64 do."""
+    if example is not None and example.dtype is not None:
+        if held_as(example.dtype, x64) == dtype:
+            return example.dtype
+        # An integer could wrap around, and a module's weights are what the user passes.
+        narrows = is_inexact(dtype) and held_as(dtype, x64=False) == example.dtype
+        if narrows and role is Role.ARGUMENT:
+            return example.dtype
+    return torch.int64 if dtype == torch.int32 and not x64 else dtype  # torch's type for indices.

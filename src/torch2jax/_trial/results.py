@@ -7,7 +7,8 @@ import torch
 from .._base import trees
 from .._base.dtypes import held_as, is_inexact, shared_dtype
 from .._observe.closure import ClosureScan
-from .._program.operand import ROWS, ArrayType
+from .._observe.digest import digest
+from .._program.operand import ROWS, ArrayType, Role
 from .._program.signature import Inputs, Signature
 from .run import Findings
 from .synchronised import synchronising_layer
@@ -53,9 +54,11 @@ def make_signature(
             "its own rows. Pass shard_state='mean' to wrap_module to average the updates."
         )
 
+    in_place = _updated_in_place(inputs, found, results, forwarded)
     types = [(operand.type, operand.torch_dtype) for operand in inputs.operands]
     behaviour = function.options.behaviour()
-    text = repr((function.name, closure.digest(), behaviour, types, results, forwarded, inputs.x64))
+    code = function.name, digest(closure), trees.outline(inputs.structure)
+    text = repr((code, behaviour, types, results, forwarded, in_place, inputs.x64))
     if scalars or synchronised_by:
         text += repr((scalars, synchronised_by))
     return Signature(
@@ -64,6 +67,7 @@ def make_signature(
         tuple(results),
         tuple(forwarded),
         state_count=len(state),
+        updated_in_place=in_place,
         declared=found.observations is None,
         has_unconfirmed_empty_result=not covers_every_path and any(0 in r.shape for r in results),
         digest=hashlib.sha256(text.encode()).hexdigest(),
@@ -78,3 +82,18 @@ def _check_scalar(label: str, dtype: torch.dtype, how: str) -> None:
             f"{label} is a {dtype}, which cannot hold the {how} over the shards that shard_scalars "
             "asks for. Cast it, or return one value per row."
         )
+
+
+def _updated_in_place(
+    inputs: Inputs, found: Findings, results: list[ArrayType], forwarded: list[tuple[int, int]]
+) -> tuple[tuple[int, int], ...]:
+    """For `Signature.updated_in_place`. A buffer counts even if only another path may update it."""
+    skipped, pairs = dict(forwarded), dict[int, int]()
+    positions = [j for j in range(len(found.results)) if j not in skipped]
+    for index, position in enumerate(positions):
+        i = found.updates.get(position, found.echoes.get(position))
+        if i is None or not (position in found.updates or inputs.operands[i].role is Role.STATE):
+            continue
+        if i not in inputs.casts and inputs.operands[i].type == results[index]:
+            pairs.setdefault(i, index)
+    return tuple(pairs.items())

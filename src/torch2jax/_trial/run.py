@@ -1,11 +1,10 @@
-"""The trial run that finds a function's result shapes and its `Observations` at trace time."""
+"""The trial run, which finds a function's result types and its `Observations` at trace time."""
 
 import contextlib
 import dataclasses
-import math
-import random
+import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,22 +12,26 @@ import torch
 from torch import Tensor
 
 from .._base import trees
-from .._base.dtypes import held_as, is_inexact
-from .._compat import jax_api, torch_api
+from .._base.dtypes import held_as
+from .._compat import fake_tensors, jax_api, torch_api
+from .._compat.fake_tensors import FakeRunner
 from .._devices import streams
-from .._devices.placement import CPU, DefaultDevice
+from .._devices.placement import DefaultDevice
 from .._execute import failures
 from .._execute.arguments import mark_parameters
-from .._modes import locks, randomness
-from .._observe.closure import ClosureScan
+from .._modes import randomness
+from .._observe.history import History
+from .._observe.isolation import Subject
 from .._observe.observer import Observer
+from .._observe.watch import Place
 from .._program.function import Function
 from .._program.observations import Observations
 from .._program.policy import Policy
-from .._program.signature import Inputs
 from ..errors import ContractError
+from . import values
 
-_VARIED = 3  # A style of made-up values: as unlike the others, and each other, as is likely safe.
+# Makes the tensors for one run, and says which storages among them are the user's own memory.
+MakeArguments = Callable[[], tuple[list[Tensor], set[int]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,60 +42,136 @@ class Findings:
     results: list[tuple[tuple[int, ...], torch.dtype]]
     echoes: dict[int, int]  # Maps each result that is an argument, unchanged, to that argument.
     observations: Observations | None
+    own_places: set[Place] = dataclasses.field(default_factory=set)  # What it changes.
+    # Like `echoes`, for arguments that it has written to.
+    updates: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 def run_trial(
-    inputs: Inputs,
-    closure: ClosureScan,
-    device: torch.device,
-    known_values: Callable[[], Sequence[Sequence[Tensor | None]]],
+    subject: Subject, device: torch.device, known_values: Callable[[], list[values.Known]]
 ) -> Findings:
     """Tries fake tensors, then each set of `known_values`, then made-up values."""
-    dtypes = [operand.torch_dtype for operand in inputs.arguments]
-    shapes = [operand.type.shape for operand in inputs.arguments]
-    faker = torch_api.Faker()
+    inputs, fakes = subject.inputs, FakeRunner()
 
-    def fakes() -> list[Tensor]:
-        return [faker.empty(s, d, device) for s, d in zip(shapes, dtypes, strict=True)]
+    def without_data(on_copy: bool) -> Findings:
+        shapes = [(operand.type.shape, operand.torch_dtype) for operand in inputs.arguments]
+        make = lambda: ([fakes.empty(*shape, device) for shape in shapes], set[int]())  # noqa: E731
+        with fake_tensors.errors_unlogged():
+            return _trial(subject, device, make, fakes, on_copy)
 
-    def reals(given: Sequence[Tensor | None], style: int) -> list[Tensor]:
-        return [
-            (_benign(s, d, style) if t is None else t.detach())
-            .to(device, d, copy=True)
-            .contiguous()
-            for t, s, d in zip(given, shapes, dtypes, strict=True)
-        ]
+    def with_data(known: values.Known, style: int, on_copy: bool = True) -> Findings:
+        make = functools.partial(values.arguments, inputs, known, style, device)
+        return _trial(subject, device, make, None, on_copy)
 
-    def on_reals(given: Sequence[Tensor | None], style: int) -> Findings:
-        return _trial(inputs, closure, device, lambda: reals(given, style), None)
-
-    # A real fault fails again below, with real tensors.
-    with contextlib.suppress(Exception), torch_api.fake_errors_unlogged():
-        return _trial(inputs, closure, device, fakes, faker)
-    known = [values for values in known_values() if any(t is not None for t in values)]
-    attempts = [(values, 0) for values in known] + [([None] * len(shapes), s) for s in range(3)]
+    with contextlib.suppress(Exception):  # A real fault fails again below, with real tensors.
+        return without_data(on_copy=True)
+    nothing: values.Known = [None] * len(inputs.arguments)
+    attempts = [(known, values.MID_RANGE, True) for known in known_values()]
+    attempts += [(nothing, style, True) for style in values.STYLES]
+    # Code that looks its objects up by identity, in a table that the scan cannot see, does not find
+    # their copies.
+    attempts.append((attempts[0][0], values.MID_RANGE, False))
     errors = []
-    for values, style in attempts:
+    for known, style, on_copy in attempts:
         try:
-            found = on_reals(values, style)
+            found = with_data(known, style, on_copy)
         except Exception as error:
             errors.append(error)
             continue
         assert found.observations is not None
-        if found.observations.reads_sizes and any(t is None for t in values):
+        if found.observations.reads_sizes and not values.is_complete(inputs, known):
             other = found
             with contextlib.suppress(Exception):  # It need not accept these values.
-                other = on_reals(values, _VARIED)
+                other = with_data(known, values.VARIED, on_copy)
             _require_same_shapes(inputs.function, found, other)
         return found
     first = failures.explained(errors[0])
-    if not isinstance(first, TypeError) and any(t is None for t in attempts[0][0]):
+    if not isinstance(first, TypeError) and not values.is_complete(inputs, attempts[0][0]):
         first.add_note(
             f"torch2jax ran {inputs.function.name} on made-up values, to find the shapes of its "
             "results. If it only fails on such values, pass example arguments that it accepts, or "
             "pass output_shapes= so that it need not run."
         )
     raise first
+
+
+def _trial(
+    subject: Subject,
+    device: torch.device,
+    make_arguments: MakeArguments,
+    fakes: FakeRunner | None,
+    on_copy: bool,
+) -> Findings:
+    """Runs the function once, or twice if it changes its closure, and then undoes all of that."""
+    history, observers = History(), list[Observer]()
+    memory: list[tuple[int, weakref.ref]] = []  # Each argument's, to see whether it is kept.
+
+    def run_once() -> Findings:
+        observers.append(observer := Observer(subject, history, undo, fakes))
+        tensors, observer.borrowed = make_arguments()
+        mark_parameters(subject.inputs, tensors)
+        memory.extend(enumerate(weakref.ref(t.untyped_storage()) for t in tensors))
+        seed = torch.zeros(1, dtype=torch.int32)
+        generators = randomness.CallGenerators(subject.inputs, Policy(), seed, False)
+        with jax_api.computations_refused(), generators.for_trial(), DefaultDevice(device):
+            result = observer.run(tensors, device)
+        return _findings(subject, observer, tensors, result, has_data=fakes is None)
+
+    with torch_api.pristine_thread(), streams.selected(device), contextlib.ExitStack() as undo:
+        subject.begin(on_copy)
+        try:
+            found = run_once()
+            seen = found.observations
+            assert seen is not None
+            if seen.changes_closure or seen.written_closed_over or subject.may_have_drawn():
+                seen = _with_second_run(seen, run_once, history)
+            subject.release()
+            kept = frozenset(index for index, storage in memory if storage() is not None)
+        finally:
+            left = subject.undo(lambda tensor: any(o.is_derived(tensor) for o in observers))
+    seen = dataclasses.replace(seen, kept_inputs=kept, not_undone=left)
+    return dataclasses.replace(found, observations=seen)
+
+
+def _with_second_run(
+    first: Observations, run_again: Callable[[], Findings], history: History
+) -> Observations:
+    """Adds what only a second call can show: whether the first one affects it."""
+    try:
+        second = run_again().observations
+    except Exception:  # What the first run left has made it fail. A real call may fail so too.
+        return dataclasses.replace(first, carried_state=history.first_change())
+    assert second is not None
+    fields = "carried_state", "state_is_reset", "stores_arguments", "host_generator"
+    return dataclasses.replace(first, **{name: getattr(second, name) for name in fields})
+
+
+def _findings(
+    subject: Subject, observer: Observer, arguments: list[Tensor], result: Any, has_data: bool
+) -> Findings:
+    function = subject.inputs.function
+    leaves, structure = trees.flatten(result, (Tensor, np.ndarray), every_object=True)
+    _require_tensors(function, leaves, structure, has_data)
+    for path, value in trees.static_leaves(structure):
+        if any(map(observer.is_derived, subject.new_tensors(value, code=True))):
+            raise TypeError(
+                f"{function.name}: {function.result_label(path)} is a {type(value).__name__} that "
+                "holds tensors, and JAX cannot take it apart. Return tensors instead: for a "
+                "distribution, call its sample or log_prob inside the function."
+            )
+    structure = trees.map_static(subject.original, structure)
+    sizes = [(torch_api.storage_id(t), _direct_bytes(t, subject.inputs.x64)) for t in leaves]
+    seen = observer.finish(result, sizes)
+    unchanged = {id(t): i for i, t in enumerate(arguments) if i not in seen.written_inputs}
+    echoes = {j: unchanged[id(t)] for j, t in enumerate(leaves) if id(t) in unchanged}
+    results = [(tuple(t.shape), t.dtype) for t in leaves]
+    updates = {
+        j: i
+        for i in seen.written_inputs
+        for j, leaf in enumerate(leaves)
+        if torch_api.is_same_view(leaf, arguments[i])
+    }
+    return Findings(structure, results, echoes, seen, observer.own_places, updates)
 
 
 def _require_same_shapes(function: Function, one: Findings, other: Findings) -> None:
@@ -108,58 +187,6 @@ def _require_same_shapes(function: Function, one: Findings, other: Findings) -> 
             )
 
 
-def _benign(shape: tuple[int, ...], dtype: torch.dtype, style: int) -> Tensor:
-    """Style 0 is mid-range values and zero indices, 1 is identity matrices and ones, 2 is zeros."""
-    if style == _VARIED:
-        counts = torch.arange(1, math.prod(shape) + 1, device=CPU).reshape(shape)
-        return 100 * counts.sin() if is_inexact(dtype) else counts % 2
-    if style == 0 and is_inexact(dtype):
-        values = torch.empty(shape, device=CPU)
-        return values.uniform_(0.25, 0.75, generator=torch.Generator().manual_seed(0))
-    if style == 1 and is_inexact(dtype) and len(shape) >= 2:
-        return torch.eye(*shape[-2:], device=CPU).expand(shape)
-    return torch.full(shape, int(style == 1 or (style == 0 and dtype == torch.bool)), device=CPU)
-
-
-def _trial(
-    inputs: Inputs,
-    closure: ClosureScan,
-    device: torch.device,
-    make_arguments: Callable[[], list[Tensor]],
-    faker: torch_api.Faker | None,
-) -> Findings:
-    function = inputs.function
-    with (
-        torch_api.pristine_thread(),
-        streams.selected(device),
-        locks.lock_for(function, True) or locks.NO_LOCK,
-        _host_rngs_restored(),
-    ):
-        arguments = make_arguments()
-        mark_parameters(inputs, arguments)
-        memory = [weakref.ref(t.untyped_storage()) for t in arguments]
-        seed = torch.zeros(1, dtype=torch.int32)
-        generators = randomness.CallGenerators(inputs, Policy(), seed, differentiating=False)
-        observer = Observer(inputs, closure, trial=True, faker=faker)
-        produced: list[tuple[int, int]] = []
-        kept: frozenset[int] = frozenset()
-        try:
-            with jax_api.computations_refused(), generators.for_trial(), DefaultDevice(device):
-                result = observer.run(arguments, device)
-            leaves, structure = trees.flatten(result, (Tensor, np.ndarray), every_object=True)
-            _require_tensors(function, leaves, structure, real=faker is None)
-            positions = {id(t): i for i, t in enumerate(arguments)}
-            echoes = {j: positions[id(t)] for j, t in enumerate(leaves) if id(t) in positions}
-            results = [(tuple(t.shape), t.dtype) for t in leaves]
-            produced = [(torch_api.storage_id(t), _direct_bytes(t, inputs.x64)) for t in leaves]
-            del result, leaves, arguments
-            kept = frozenset(i for i, storage in enumerate(memory) if storage() is not None)
-        finally:
-            seen = observer.finish(produced, kept)
-    echoes = {j: i for j, i in echoes.items() if i not in seen.written_inputs}
-    return Findings(structure, results, echoes, seen)
-
-
 def _direct_bytes(tensor: Tensor, x64: bool) -> int:
     """The size of a result that is all of its storage, as XLA would hold it; otherwise 0."""
     storage = torch_api.storage_of(tensor)
@@ -168,7 +195,7 @@ def _direct_bytes(tensor: Tensor, x64: bool) -> int:
 
 
 def _require_tensors(
-    function: Function, leaves: list[Any], structure: trees.Structure, real: bool
+    function: Function, leaves: list[Any], structure: trees.Structure, has_data: bool
 ) -> None:
     for leaf, path in zip(leaves, trees.paths(structure), strict=True):
         if not isinstance(leaf, Tensor):
@@ -177,24 +204,9 @@ def _require_tensors(
                 "tensor, for example with torch.from_numpy(...)."
             )
     # JAX would take the number for a constant, and might never run the call to find out.
-    path = next(trees.number_paths(structure), None)  # type: ignore[arg-type]
-    if real and path is not None:
+    numbers = list(trees.number_paths(structure))
+    if has_data and numbers:
         raise TypeError(
-            f"{function.name}: {function.result_label(path)} is a Python number, which may depend "
-            "on the data. Return it as a tensor."
+            f"{function.name}: {function.result_label(numbers[0])} is a Python number, which may "
+            "depend on the data. Return it as a tensor."
         )
-
-
-@contextlib.contextmanager
-def _host_rngs_restored() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    seeds = [(generator, generator.initial_seed(), generator.get_state()) for generator in gpus]
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, seed, state in seeds:
-            if generator.initial_seed() != seed:
-                generator.set_state(state)

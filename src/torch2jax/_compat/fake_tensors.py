@@ -1,0 +1,141 @@
+"""Tensors that have a shape, a dtype and a device but no data, and operators on them."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from . import torch_api
+
+
+class _Layout(NamedTuple):
+    """One result of an operator. `base` is the operand that it is a view of, if it is one."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int  # From that of `base`.
+    dtype: torch.dtype
+    device: torch.device
+    base: int | None
+
+
+class ResizedOutput(RuntimeError):
+    """An operator resized a real `out=` tensor, which a stand-in cannot do for it."""
+
+
+class FakeRunner:
+    """Runs operators on fake tensors.
+
+    torch takes hundreds of microseconds for each, and a model repeats the same few for every layer
+    and time step. So the layouts of the results are remembered for each layout of the operands.
+    """
+
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode(allow_fallback_kernels=False)
+        self._mode._allow_unsafe_data_ptr_access = False  # Or an extension would read from null.
+        self._known: dict[Any, tuple[type | None, list[_Layout | int]]] = {}
+
+    def empty(self, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return FakeTensor(self._mode, torch.empty(shape, dtype=dtype, device="meta"), device)
+
+    def run(
+        self, op: Any, args: tuple, kwargs: dict, tensors: Sequence[Tensor], recipe: Any
+    ) -> Any:
+        """`tensors` and `recipe` are the operands as `torch_api.split_operands` gives them."""
+        key = _key(op, tensors, recipe)
+        if (known := self._known.get(key)) is not None:
+            container, layouts = known
+            results = [self._make(layout, tensors) for layout in layouts]
+            return results[0] if container is None else container(results)
+        result = self._run_in_torch(op, args, kwargs)
+        if key is not None and (known := _describe(result, tensors)) is not None:
+            self._known[key] = known
+        return result
+
+    def _run_in_torch(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        real: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def fake(tensor: Tensor) -> Tensor:
+            stand_in = self._like(tensor)
+            real[id(stand_in)] = (tensor, stand_in)
+            return stand_in
+
+        fake_args, fake_kwargs = torch_api.map_tensors(fake, (args, kwargs))
+        result = op(*fake_args, **fake_kwargs)
+        if any(tensor.shape != stand_in.shape for tensor, stand_in in real.values()):
+            raise ResizedOutput
+        return torch_api.map_tensors(lambda t: real.get(id(t), (t,))[0], result)
+
+    def _like(self, tensor: Tensor) -> Tensor:
+        if torch_api.is_fake(tensor):
+            return tensor
+        if torch_api.storage_of(tensor) is None or tensor.is_quantized:
+            return self._mode.from_tensor(tensor.detach(), static_shapes=True)
+        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return FakeTensor(self._mode, meta, tensor.device)
+
+    def _make(self, layout: _Layout | int, operands: Sequence[Tensor]) -> Tensor:
+        if isinstance(layout, int):
+            return operands[layout]
+        shape, strides, offset, dtype, device, base = layout
+        with torch._C._DisableTorchDispatch():
+            if base is None:
+                meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            else:
+                source = operands[base]
+                meta = torch.empty(0, dtype=dtype, device="meta")
+                meta.set_(
+                    source.untyped_storage(), source.storage_offset() + offset, shape, strides
+                )
+        return FakeTensor(self._mode, meta, device)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    if type(tensor) not in (FakeTensor, Tensor, torch.nn.Parameter) or tensor.is_nested:
+        return False
+    return tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _key(op: Any, tensors: Sequence[Tensor], recipe: Any) -> Any:
+    """All that the layouts of the results depend on. None if it may be more than the operands'."""
+    if not torch_api.traits_of(op).depends_on_layout_alone or not all(map(_is_ordinary, tensors)):
+        return None
+    devices = [t.fake_device if type(t) is FakeTensor else t.device for t in tensors]
+    layouts = [(t.shape, t.stride(), t.dtype) for t in tensors]
+    return recipe, torch.get_default_dtype(), *layouts, *devices
+
+
+def _describe(result: Any, operands: Sequence[Tensor]) -> tuple[Any, list[_Layout | int]] | None:
+    container = type(result) if type(result) in (tuple, list) else None
+    storages = [torch_api.storage_id(t) for t in operands]
+    layouts: list[_Layout | int] = []
+    for t in result if container else [result]:
+        same = [i for i, operand in enumerate(operands) if operand is t]
+        if same:
+            layouts.append(same[0])
+            continue
+        if type(t) is not FakeTensor or not _is_ordinary(t):
+            return None
+        storage, offset, base = torch_api.storage_id(t), int(t.storage_offset()), None
+        if storage in storages:
+            base = storages.index(storage)
+            offset -= int(operands[base].storage_offset())
+        if (t.dtype != operands[base].dtype) if base is not None else offset:
+            return None
+        layouts.append(_Layout(t.shape, t.stride(), offset, t.dtype, t.fake_device, base))
+    return container, layouts
+
+
+@contextlib.contextmanager
+def errors_unlogged() -> Iterator[None]:
+    """torch logs a long traceback for each operator that fails on fake tensors."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before

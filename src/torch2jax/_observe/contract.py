@@ -1,0 +1,115 @@
+"""Says so when a function breaks the contract on state, which is in docs/state.md.
+
+A call should be a function of its arguments, its key, and the current values of what it closes
+over. Each message names what else the function depends on or changes, and the remedy.
+"""
+
+from .._base.warn import warn_once
+from .._compat import torch_api
+from .._program.function import Function
+from .._program.observations import Observations
+from .._program.operand import Role
+from .._program.signature import Inputs
+from ..errors import ContractError, DerivativeWarning, RandomnessWarning, StateWarning
+
+
+def check(inputs: Inputs, seen: Observations) -> None:
+    """For what can differ from plain torch even in an eager call."""
+    function = inputs.function
+    name = function.name
+    if function.module is not None:
+        _check_module(inputs, seen)
+    if seen.host_generator:
+        message = (
+            f"{name} draws random numbers from {seen.host_generator}, which rng= does not seed. "
+            "JAX may merge or repeat calls, so a value and its gradient can come from different "
+            "draws. Draw with torch and pass rng=, or draw outside and pass the result in."
+        )
+        warn_once(function, message, RandomnessWarning, topic="host")
+    if seen.lost_argument_change:
+        message = (
+            f"{name} changes its argument {seen.lost_argument_change}, but it works on a copy, so "
+            "the caller never sees the change. Return the new value, or change a clone."
+        )
+        warn_once(function, message, StateWarning, topic="argument")
+    if seen.not_undone:
+        message = (
+            f"{seen.not_undone} changed during the trial run that found {name}'s result shapes, "
+            "and could not be put back: it is an iterator, or another thread may have changed it. "
+            f"If {name} changes it, it is now one call ahead. Pass output_shapes= to avoid the "
+            "trial."
+        )
+        warn_once(function, message, StateWarning, topic="trial")
+
+
+def _check_module(inputs: Inputs, seen: Observations) -> None:
+    """`wrap_module` promises a pure function of its weights and its key."""
+    function = inputs.function
+    assert function.module is not None
+    if seen.draws and not inputs.is_seeded:
+        raise function.missing_key(needed_by="JAX")
+    if blank := [tuple(t.shape) for t in seen.closed_over if t.is_meta]:
+        raise ContractError(
+            f"{function.name} uses a tensor of shape {blank[0]} that is on the meta device, and is "
+            "neither a parameter nor a buffer, so it has no values. Make it on the CPU, or "
+            "register it as a buffer."
+        )
+    closed_over = set(map(torch_api.storage_id, seen.closed_over))
+    for key, tensor in function.module.originals.items():
+        if torch_api.storage_id(tensor) in closed_over:
+            raise ContractError(
+                f"{function.name} reaches the original module's {key!r} through a global, a helper "
+                "object or a stored view, so it would ignore the value that it is given. Reach "
+                "it through the module in each call: `self`, or a hook's first argument."
+            )
+    for index in sorted(seen.written_inputs):
+        if inputs.operands[index].role is Role.PARAMETER:
+            message = (
+                f"{function.name} writes to {inputs.operands[index].label}, but apply returns only "
+                "the state, so the write is lost. If that initialises it from data, call the "
+                "module once in torch before wrapping it. Otherwise move it to the state."
+            )
+            warn_once(function, message, StateWarning, topic="parameter")
+    if seen.carried_state and seen.state_is_reset:
+        message = (
+            f"{function.name} changes {seen.carried_state}, which is neither a parameter nor a "
+            "buffer, so it is reset after each call, and later calls can differ from torch's. Make "
+            "it a buffer, or call the module once in torch before wrapping it if it is set once."
+        )
+        warn_once(function, message, StateWarning, topic="attribute")
+
+
+def warn_of_state(function: Function, seen: Observations, transformations: set[str]) -> None:
+    """A function with state is right while each call runs once and in order, as eager ones do."""
+    name, state = function.name, seen.carried_state
+    if state is None or seen.state_is_reset:
+        return
+    remedy = "Pass that state in as an argument and return the new value"
+    if "derivative" in transformations and seen.stores_arguments:
+        message = (
+            f"{name} changes {state}, and keeps tensors from one call to the next. If a later call "
+            f"uses them, JAX cannot see that path, and derivatives leave it out. {remedy}, or wrap "
+            "the whole loop as one function."
+        )
+        warn_once(function, message, DerivativeWarning, topic="carried")
+    elif "recomputation" in transformations:
+        message = (
+            f"{name} changes {state}, and its derivative had to run it again, from the changed "
+            f"state. {remedy}."
+        )
+        warn_once(function, message, StateWarning, topic="recomputed")
+    elif "trace" in transformations and not function.options.has_side_effect:
+        message = (
+            f"{name} changes {state} from call to call, but under a transformation JAX may drop, "
+            f"merge, reorder or repeat calls. {remedy}, or use wrap_module for a module's buffers. "
+            "If each call only has to run once, pass has_side_effect=True."
+        )
+        warn_once(function, message, StateWarning, topic="carried")
+
+
+def warn_of_changed_closure(function: Function, label: str) -> None:
+    message = (
+        f"{label} has changed since {function.name} was called, and its derivative had to run it "
+        "again, with the new value. Wait for the derivative before you change that."
+    )
+    warn_once(function, message, StateWarning, topic="recomputed")

@@ -1,0 +1,130 @@
+"""Tells whether one call of a function can affect the next.
+
+Many functions change their closure harmlessly: they build a table on first use, or keep their last
+activations for a plot. A step counter looks just the same after one run. So a function that changes
+anything is watched for a second run, and the two are compared.
+
+The tensors may have no data. So each is known by its *origin*: a hash of the operators that made
+it, back to the arguments and the closed-over tensors.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._base.trees import SCALARS
+from .._compat import torch_api
+from . import holders
+from .closure import Change
+from .isolation import Subject
+
+
+class History:
+    """All its tables are keyed by storage, so that views count with their base."""
+
+    def __init__(self) -> None:
+        self.runs = 0
+        self.from_arguments: set[int] = set()  # Computed from the data that this run was given.
+        self._origins: dict[int, int] = {}
+        self._first: tuple[int, dict[str, int]] | None = None  # Its results, and what it left.
+        self.carried: str | None = None  # The label of some state that one call hands to the next.
+        self.is_erratic = False  # Two runs differed, though neither was seen to change anything.
+        self.stores_arguments = False  # A run has left floating-point values from its data.
+
+    def start(self, arguments: Sequence[Tensor], data: Iterable[int]) -> None:
+        """`data` has the indices of the user's own arguments, as opposed to a module's weights."""
+        for storage in self.from_arguments:  # So that a result which uses one of these differs.
+            self._origins[storage] = hash(("earlier", self._origins.get(storage)))
+        self.from_arguments = {torch_api.storage_id(arguments[i]) for i in data}
+        for i, tensor in enumerate(arguments):
+            self._origins[torch_api.storage_id(tensor)] = hash(("argument", i))
+
+    def note(self, recipe: Any, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """An operator has read the storages `sources`, and has made or written `targets`."""
+        origins = self._origins
+        origin = hash((recipe, *[origins.get(storage, storage) for storage in sources]))
+        for k, storage in enumerate(targets):
+            origins[storage] = origin + k
+        if self.from_arguments.isdisjoint(sources):
+            self.from_arguments.difference_update(targets)  # An id may be that of a freed storage.
+        else:
+            self.from_arguments.update(targets)
+
+    def alias(self, sources: Sequence[int], copies: Iterable[int]) -> None:
+        """The bridge has copied a tensor to another device, which is no part of its history."""
+        for storage in copies:
+            self.from_arguments.discard(storage)
+            self._origins[storage] = self._origins.get(sources[0], sources[0]) if sources else 0
+
+    def first_change(self) -> str | None:
+        return next(iter(self._first[1]), None) if self._first else None
+
+    def end(
+        self,
+        subject: Subject,
+        results: Sequence[Tensor],
+        changes: Sequence[Change],
+        written: Sequence[Tensor],
+        read_data: bool,
+    ) -> None:
+        """`written` has closed-over tensors. `read_data` says that Python saw the data."""
+        self.runs += 1
+        outcome = hash(tuple(map(self._origin, results)))
+        left = {_label(subject, tensor): self._origin(tensor) for tensor in written}
+        for change in changes:
+            left[change.label] = hash((left.get(change.label), self._value(subject, change.new)))
+            # A number cannot be traced back, so it may have come from the data.
+            if read_data and _has_numbers(subject, change.new):
+                self.carried = self.carried or change.label
+        stored = [*written, *(t for change in changes for t in subject.new_tensors(change.new))]
+        self.stores_arguments |= any(
+            t.is_floating_point() and torch_api.storage_id(t) in self.from_arguments for t in stored
+        )
+        if self._first is None:
+            self._first = outcome, left
+            return
+        first_outcome, first_left = self._first
+        moved = [label for label, value in left.items() if first_left.get(label) != value]
+        if moved or outcome != first_outcome:
+            self.carried = self.carried or next(iter(moved), None) or self.first_change()
+            self.is_erratic = self.carried is None
+
+    def stores_data(self, subject: Subject, change: Change) -> bool:
+        """Whether the new value is a number, or holds a tensor computed from the arguments."""
+        stored = map(torch_api.storage_id, subject.new_objects(change.new).of_type(Tensor))
+        return _has_numbers(subject, change.new) or not self.from_arguments.isdisjoint(stored)
+
+    def _origin(self, tensor: Tensor) -> int:
+        storage = torch_api.storage_id(tensor)
+        return self._origins.get(storage, storage)
+
+    def _value(self, subject: Subject, value: Any) -> int:
+        """A hash of what `value` holds, which does not depend on the identity of new objects."""
+        found = subject.new_objects(value)
+
+        def token(item: Any) -> Any:
+            if issubclass(type(item), Tensor):
+                return self._origin(item)
+            if type(item) in SCALARS or issubclass(type(item), np.generic):
+                return repr(item)
+            is_new = id(item) in found.nodes or holders.is_definition(item)
+            return type(item).__qualname__ if is_new else id(item)
+
+        nodes = [n for n in found.nodes.values() if not issubclass(type(n.value), Tensor)]
+        return hash((token(value), *(token(v) for node in nodes for v in node.contents.values)))
+
+
+def _label(subject: Subject, tensor: Tensor) -> str:
+    storage = torch_api.storage_id(tensor)
+    for node in subject.closure.nodes.values():
+        if issubclass(type(node.value), Tensor) and torch_api.storage_id(node.value) == storage:
+            return node.label()
+    return "a tensor that it closes over"
+
+
+def _has_numbers(subject: Subject, value: Any) -> bool:
+    inside = (v for node in subject.new_objects(value).nodes.values() for v in node.contents.values)
+    kinds = set(map(type, (value, *inside)))
+    return any(issubclass(k, float | int | np.number | np.ndarray) and k is not bool for k in kinds)

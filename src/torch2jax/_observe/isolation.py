@@ -1,0 +1,201 @@
+"""Runs a function at trace time so that it leaves no trace, and undoes nothing of another thread's.
+
+The function runs on a structural copy of its closure. What differs between the copy and the
+original afterwards is exactly what the function did, whatever other threads were doing.
+
+Some state cannot be copied: a class, a Python module, a tensor, and whatever those lead to, such as
+a global that a method uses. That is shared with the copy, and put back afterwards. But a change
+there could be another thread's. So it is put back only if no other thread has run, or if it holds
+one of the run's own tensors.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._base import trees
+from .._compat import jax_api, torch_api
+from .._modes import locks
+from .._program.signature import Inputs
+from . import holders
+from .closure import Change, ClosureScan, Node, changes, is_in_module
+from .holders import GLOBAL_GENERATORS, Contents
+from .structural_copy import copied_contents, structural_copy
+from .threads import OtherThreads
+
+
+class Subject:
+    """A function and its static arguments, with a record of all that they can reach."""
+
+    def __init__(self, inputs: Inputs, lent: Any = None) -> None:
+        """A module runs on `lent`, a weightless copy that is reset afterwards."""
+        function = inputs.function
+        self.inputs, self._lent = inputs, lent
+        self._fn = function.fn if lent is None else lent
+        roots = {function.name: function.fn} if lent is None else lent.roots()
+        for path, value in trees.static_leaves(inputs.structure):
+            is_deferred = isinstance(value, trees.Deferred)
+            roots[function.argument_label(path)] = value.fixed if is_deferred else value
+        self._others = OtherThreads(inside_call=jax_api.computations_are_refused())
+        self.closure = ClosureScan(roots | GLOBAL_GENERATORS)
+        self._copies: dict[int, Any] = {}
+        self._old: Container[int] = self.closure.nodes
+        self._module_nodes = [
+            node
+            for node in self.closure.nodes.values()
+            if is_in_module(node) and node.named and not self.is_lent(node)
+        ]
+
+    def begin(self, on_copy: bool) -> None:
+        """Starts a trial, from the state that was recorded."""
+        self._copies = structural_copy(self.closure) if on_copy and self._lent is None else {}
+        self._old = self.closure.nodes.keys() | set(map(id, self._copies.values()))
+
+    def arguments(
+        self,
+        tensors: Sequence[Tensor],
+        on_container: Callable[[trees.Path, Any], None] | None = None,
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return trees.build(self.inputs.structure, iter(tensors), self.copy_of, on_container)
+
+    def run(self, tensors: Sequence[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.inputs.function.options.autocasting(tensors):
+            return self.copy_of(self._fn)(*args, **kwargs)
+
+    def copy_of(self, value: Any) -> Any:
+        """The object that the function sees in place of one of the user's."""
+        return self._copies.get(id(value), value)
+
+    def original(self, value: Any) -> Any:
+        """The inverse of `copy_of`."""
+        if id(value) in self._old and id(value) not in self.closure.nodes:
+            (identity,) = (i for i, made in self._copies.items() if made is value)
+            return self.closure.nodes[identity].value
+        return value
+
+    def is_lent(self, node: Node) -> bool:
+        """Whether this is a part of a module's weightless copy, which nothing else can see."""
+        return self._lent is not None and self._lent.owns(node.value)
+
+    def replaced_weights(self) -> frozenset[int]:
+        """The indices of the parameters in whose place a module has put other tensors."""
+        replaced = self._lent.replaced if self._lent is not None else ()
+        return frozenset(
+            i for i in self.inputs.parameters if self.inputs.operands[i].key in replaced
+        )
+
+    def new_objects(self, value: Any, code: bool = False) -> ClosureScan:
+        """What `value` leads to, short of the objects that were there before the run."""
+        return ClosureScan({"": value}, skip=self._old, code=code)
+
+    def new_tensors(self, value: Any, code: bool = False) -> list[Tensor]:
+        return [] if type(value) in trees.SCALARS else self.new_objects(value, code).of_type(Tensor)
+
+    def changes(self) -> list[Change]:
+        """What the function has changed since the record was made.
+
+        A change to the user's own objects counts only if no other thread can have made it, or if
+        it stores a tensor: other threads seldom do, and to miss one of those would cost more.
+        """
+        found = [c for node in self.closure.nodes.values() for c in self._changes_in_copy(node)]
+        shared = self._shared_changes()
+        if self._others.may_have_run():
+            shared = [c for c in shared if not self._has_copy(c.node) and self.new_tensors(c.new)]
+        return found + shared
+
+    def may_have_drawn(self) -> bool:
+        """Whether a global generator of Python's or NumPy's has moved, on whichever thread."""
+        nodes = (self.closure.nodes[id(generator)] for generator in GLOBAL_GENERATORS.values())
+        return any(changes(node, node.contents, holders.read(node.value)) for node in nodes)
+
+    def modules_changed(self) -> bool:
+        """Whether any module's attributes or weights are other objects than they were."""
+        for node in self._module_nodes:
+            before = map(self.copy_of, node.contents.values)
+            if not all(map(operator.is_, before, holders.values_in(self.copy_of(node.value)))):
+                return True
+        return False
+
+    def release(self) -> None:
+        """Resets a module's weightless copy, as the end of any call does."""
+        if self._lent is not None:
+            self._lent.reset()
+
+    def undo(self, is_ours: Callable[[Tensor], bool]) -> str | None:
+        """Puts back the user's own objects. Returns the label of one that had to be left."""
+        self.release()
+        by_node: dict[Node, list[Change]] = {}
+        for change in self._shared_changes():
+            by_node.setdefault(change.node, []).append(change)
+        alone, left = not self._others.may_have_run(), None
+        for node, found in by_node.items():
+            stored = (tensor for change in found for tensor in self.new_tensors(change.new))
+            if holders.can_write(node.value) and (alone or any(map(is_ours, stored))):
+                with torch_api.without_function_modes():
+                    holders.write(node.value, _reverted(node, found))
+            elif alone or not (self._has_copy(node) or node.key in GLOBAL_GENERATORS):
+                left = left or (found[0].label if node.named else None)
+        self._copies = {}
+        return left
+
+    def _has_copy(self, node: Node) -> bool:
+        return id(node.value) in self._copies
+
+    def _changes_in_copy(self, node: Node) -> list[Change]:
+        if self._has_copy(node):
+            before = copied_contents(node.contents, self._copies)
+            return changes(node, before, holders.read(self.copy_of(node.value)))
+        return changes(node, node.contents, holders.read(node.value)) if self.is_lent(node) else []
+
+    def _shared_changes(self) -> list[Change]:
+        """Those to the user's own objects. The function may reach one even if it has a copy."""
+        found = []
+        with torch_api.without_function_modes():
+            for node in self.closure.nodes.values():
+                was_read = type(node.value) is not np.ndarray or node.contents.keys
+                if was_read and not self.is_lent(node):
+                    found += changes(node, node.contents, holders.read(node.value))
+        # To import a module or define a class on first use is no change of state, and must stay.
+        return [c for c in found if not (c.old is holders.ABSENT and holders.is_definition(c.new))]
+
+
+def _reverted(node: Node, found: list[Change]) -> Contents:
+    """The node's old contents, with any definitions that have been added since."""
+    now, old = holders.read(node.value), node.contents
+    if type(now.keys) is range:
+        return old
+    undone = {id(change.new) for change in found}
+    added = [
+        c for c in changes(node, old, now) if c.old is holders.ABSENT and id(c.new) not in undone
+    ]
+    return Contents([*old.keys, *(c.key for c in added)], [*old.values, *(c.new for c in added)])
+
+
+@contextlib.contextmanager
+def opened(inputs: Inputs) -> Iterator[Subject]:
+    """The function as it is. A module is on a weightless copy, which is reset afterwards."""
+    function = inputs.function
+    if function.module is None:
+        yield Subject(inputs)
+    else:
+        with function.fn.lend(function.mode_in(inputs.structure)) as lent:  # type: ignore[attr-defined]
+            yield Subject(inputs, lent)
+
+
+@contextlib.contextmanager
+def isolated(inputs: Inputs) -> Iterator[Callable[..., Any]]:
+    """The function, taking its tensors flat, for runs on fake tensors that must leave no trace."""
+    with locks.lock_for(inputs.function, True) or locks.NO_LOCK, opened(inputs) as subject:
+
+        def call(*tensors: Tensor) -> Any:
+            return subject.run(tensors, *subject.arguments(tensors))
+
+        subject.begin(on_copy=True)
+        try:
+            yield call
+        finally:
+            subject.undo(torch_api.is_fake)

@@ -1,0 +1,113 @@
+"""Notices when a function's closure has changed, cheaply enough to ask on each call."""
+
+import collections
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import _core
+from .._base.trees import Attribute
+from . import holders
+from .closure import Node
+from .holders import Global
+from .isolation import Subject
+
+# One entry of one object: the object's identity, and the entry's key. None is for all its entries.
+Place = tuple[Any, Any]
+_LONGEST_WATCHED = 4096  # Of a longer container, only the length is watched.
+_READ_CELL = vars(types.CellType)["cell_contents"].__get__
+
+
+def place_of(node: Node, key: Any) -> Place:
+    value = node.value
+    if type(value) is Global:
+        return id(value.namespace), value.name
+    return id(value), key if isinstance(key, str) else None
+
+
+class Watch:
+    """The named objects of a closure, apart from the places in `ignored`."""
+
+    def __init__(self, subject: Subject, ignored: set[Place]) -> None:
+        self.names = subject.closure.names
+        self._ignored, self._partly_ignored = ignored, {identity for identity, _ in ignored}
+        self._entries: list[tuple[Node, Any]] = []  # For each probe, its object and its key.
+        probes = []
+        for node in subject.closure.nodes.values():
+            if node.named and not subject.is_lent(node):
+                for key, probe in self._probes(node):
+                    self._entries.append((node, key))
+                    probes.append(probe)
+        self.probes = tuple(probes)
+        self.readings = _core.read_watched(self.probes)
+
+    def holds(self) -> bool:
+        """Whether the closure is as it was when this was made."""
+        return _core.watched_unchanged(self.probes, self.readings) or not self.differences()
+
+    def differences(self, readings: tuple[Any, ...] | None = None) -> list[tuple[Node, Any, Any]]:
+        """Each entry that differs from `readings`, or from the first: object, key and old value."""
+        found = []
+        before, now = readings or self.readings, _core.read_watched(self.probes)
+        for (node, key), probe, old, new in zip(
+            self._entries, self.probes, before, now, strict=True
+        ):
+            if type(probe) is tuple:
+                if not holders.same(old, new):
+                    found.append((node, key, old))
+            elif len(old) != len(new):
+                found.append((node, None, None))
+            else:
+                keys = list(dict.keys(probe)) if isinstance(probe, dict) else range(len(old))
+                named = map(Attribute, keys) if probe is not node.value else keys
+                entries = zip(named, old, new, strict=False)
+                found += [(node, k, a) for k, a, b in entries if not holders.same(a, b)]
+        return found
+
+    def _probes(self, node: Node) -> Iterator[tuple[Any, Any]]:
+        """Pairs of a key, or None for the whole object, and a probe for `_core.read_watched`."""
+        value, cls = node.value, type(node.value)
+        if place_of(node, None) in self._ignored:
+            return
+        if cls is Global:
+            if not isinstance(node.contents.values[0], types.ModuleType):
+                yield None, (value.namespace.get, value.name)
+        elif cls is types.CellType:
+            yield None, (_READ_CELL, value)
+        elif issubclass(cls, dict | list) and len(node.contents.keys) > _LONGEST_WATCHED:
+            yield None, ((dict if issubclass(cls, dict) else list).__len__, value)
+        elif issubclass(cls, dict) and id(value) in self._partly_ignored:
+            keys = [key for key in node.contents.keys if type(key) is str]
+            yield from self._by_key(node, dict.get.__get__(value), keys)
+        elif issubclass(cls, dict | list):
+            yield None, value
+        elif cls is set or cls is collections.deque:
+            yield None, (len, value)
+        elif issubclass(cls, torch.nn.Module) and id(value) not in self._partly_ignored:
+            yield None, vars(value)
+        elif issubclass(cls, type):
+            if not holders.in_framework(value.__module__):
+                settings = zip(*node.contents, strict=True)
+                keys = [k for k, v in settings if k in self.names and not holders.is_definition(v)]
+                yield from self._by_key(node, vars(value).get, keys)
+        elif not issubclass(cls, torch.Tensor | types.FunctionType | types.ModuleType):
+            every = issubclass(cls, torch.nn.Module)
+            for key in node.contents.keys:
+                if type(key) is Attribute and (every or key in self.names):
+                    yield from self._attribute(node, key)
+
+    def _by_key(self, node: Node, get: Any, keys: list[Any]) -> Iterator[tuple[Any, Any]]:
+        for key in keys:
+            if place_of(node, key) not in self._ignored:
+                yield key, (get, str(key))
+
+    def _attribute(self, node: Node, key: Attribute) -> Iterator[tuple[Any, Any]]:
+        own = holders.attributes_of(node.value)
+        if own is not None and key in own:
+            yield from self._by_key(node, own.get, [key])
+        elif place_of(node, key) not in self._ignored:
+            reader = holders.slot_reader(node.value, key)
+            if reader is not None:
+                yield key, (reader, node.value)
