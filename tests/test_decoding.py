@@ -30,7 +30,9 @@ def test_a_loop_updates_one_buffer(platform):
         return add_into(total, x)
 
     f = torch2jax(fn)
-    loop = jax.jit(lambda t: jax.lax.fori_loop(0, 9, lambda _, t: f(t, jnp.ones(())), t), donate_argnums=0)
+    loop = jax.jit(
+        lambda t: jax.lax.fori_loop(0, 9, lambda _, t: f(t, jnp.ones(())), t), donate_argnums=0
+    )
     total = jnp.zeros(1000) + 0
     address = total.unsafe_buffer_pointer()
     close(loop(total), np.full(1000, 9.0))

@@ -33,7 +33,9 @@ def test_it_has_the_functions_signature():
     f = torch2jax(top)
     assert str(inspect.signature(f)) == "(x, k=1, *, rng=None)"
     assert str(inspect.signature(torch2jax(torch.sin))) == "(*args, rng=None, **kwargs)"
-    close([jax.jit(f, static_argnames="k")(X, 1), jax.jit(f, static_argnums=1)(X, k=1)], [X[1:]] * 2)
+    close(
+        [jax.jit(f, static_argnames="k")(X, 1), jax.jit(f, static_argnums=1)(X, k=1)], [X[1:]] * 2
+    )
     sine = torch2jax(lambda x: x.sin())
     straight = jax.custom_vjp(sine)
     straight.defvjp(lambda x: (sine(x), None), lambda _, cotangent: (cotangent,))
@@ -51,7 +53,9 @@ def test_an_example_narrows(x64):
 
 def test_export_in_the_same_process():
     checks = [jax.export.DisabledSafetyCheck.custom_call("torch2jax")]
-    export = lambda **kw: jax.export.export(jax.jit(torch2jax(torch.sin, **kw)), disabled_checks=checks)
+    export = lambda **kw: jax.export.export(
+        jax.jit(torch2jax(torch.sin, **kw)), disabled_checks=checks
+    )
     for exported in (export()(X), export(has_side_effect=True)(X)):
         jax.clear_caches()
         close(exported.call(X), np.sin(X))
@@ -101,8 +105,9 @@ def test_references_and_sparse_arrays_are_refused():
     reference = (jax.new_ref if hasattr(jax, "new_ref") else jax.array_ref)(jnp.array(X))
     with pytest.raises(TypeError, match=r"args\[0\] is a jax.Ref"):
         torch2jax(torch.sin)(reference)
-    with pytest.raises(TypeError, match=r"args\[0\] is a BCOO.*todense"):
+    with pytest.raises(TypeError) as caught:
         torch2jax(torch.sin)(sparse.BCOO.fromdense(X))
+    assert "args[0] is a BCOO" in "".join(caught.value.__notes__)
 
 
 def test_a_guard_does_not_protect_a_call_under_vmap():

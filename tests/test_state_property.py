@@ -23,7 +23,10 @@ HOMES = {
     "dict": ("table = {'memo': start}", "table['memo']"),
     "list": ("memo = [start]", "memo[0]"),
     "deque": ("memo = collections.deque([start])", "memo[0]"),
-    "object": ("box = types.SimpleNamespace(inner=Plain()); box.inner.memo = start", "box.inner.memo"),
+    "object": (
+        "box = types.SimpleNamespace(inner=Plain()); box.inner.memo = start",
+        "box.inner.memo",
+    ),
     "slots": ("box = Slotted(); box.memo = start", "box.memo"),
     "class": ("Plain.memo = start", "Plain.memo"),
     "library": ("library.memo = start", "library.memo"),
@@ -121,7 +124,7 @@ TRANSFORMATIONS = {
 
 
 def drawn(count):
-    """Each axis is cycled through, in orders that are shuffled apart, so that no value is missed."""
+    """Each axis is cycled through and shuffled by itself, so that no value is missed."""
     generator = random.Random(0)
     columns = []
     for axis in (HOMES, CHANGES, READS, TRANSFORMATIONS):

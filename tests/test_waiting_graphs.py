@@ -152,6 +152,20 @@ def test_out_of_memory_does_not_repeat_a_side_effect():
     close(pullback(X), X)
 
 
+def test_graphs_that_nothing_can_claim_are_freed():
+    (teacher, _), (student, calls) = holding(1), holding(1)
+    _, pullback = jax.vjp(student, X)
+    step = jax.grad(lambda x: (x * jax.lax.stop_gradient(teacher(x))).sum())
+    for _ in range(30):
+        close(step(X), X)
+        assert tapes.held_bytes() < 10 * MB
+    jax.block_until_ready(jax.jit(lambda x: jax.vjp(teacher, x))(X))
+    gc.collect()
+    assert MB < tapes.held_bytes() < 2 * MB
+    close(pullback(X), X)
+    assert len(calls) == 1 and tapes.held_bytes() == 0
+
+
 def test_the_pullbacks_of_a_scan_and_a_vmap_keep_their_graphs():
     f, calls = holding(1)
     scanned = lambda x: jax.lax.scan(lambda c, _: (f(c), None), x, length=3)[0]

@@ -9,6 +9,7 @@ __all__ = [
     "DerivativeWarning",
     "MissingDerivative",
     "MissingKey",
+    "NeedsValues",
     "PerformanceWarning",
     "RandomnessWarning",
     "StateWarning",
@@ -26,6 +27,10 @@ class MissingKey(ContractError):
 
 class MissingDerivative(ContractError, NotImplementedError):
     """torch cannot differentiate an operator as often as JAX asked."""
+
+
+class NeedsValues(TypeError, RuntimeError):
+    """`j2t` was given a tracer. It is a `RuntimeError` too, as in wrap-torch2jax."""
 
 
 class StateWarning(UserWarning):

@@ -104,9 +104,7 @@ class Specialisation:
         if known.closure_changed() and known.policy.observe:
             return True
         # A function that carries state may change its own shapes, as one that grows a cache does.
-        seen = known.observations
-        is_stateful = seen is not None and seen.carried_state and not seen.state_is_reset
-        return bool(is_stateful and self._trials < _TRIALS_OF_STATE and jax_api.is_eager())
+        return known.policy.carries_state and self._trials < _TRIALS_OF_STATE and jax_api.is_eager()
 
     def run(self, *operands: Any) -> list[Any]:
         if self._plan is not None:

@@ -17,7 +17,7 @@ from .._base.convert import to_array, to_tensor
 from .._base.dtypes import narrowed, shared_dtype
 from .._compat import jax_api
 from .._execute import failures
-from .._primitive import startup
+from .._primitive import startup, unclaimed
 from .._program.function import Function
 from .._trial.examples import Example
 from .specialisation import Specialisation
@@ -78,6 +78,7 @@ class Wrapped:
                 "This process was forked from one that had started JAX, whose threads do not "
                 "survive a fork. Start workers with multiprocessing's 'spawn' method."
             )
+        unclaimed.free_if_grown()
         key = self._take_key(kwargs) if "rng" in kwargs else None
         if self._examples:
             args = tuple(self._like_example(i, value) for i, value in enumerate(args))

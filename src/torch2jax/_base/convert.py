@@ -10,17 +10,14 @@ from torch import Tensor
 
 from .._compat import jax_api
 from .._compat.call_state import is_inside_call
-from . import trees
+from ..errors import NeedsValues
+from . import pytrees, trees
 from .dtypes import dtype_j2t, dtype_t2j, held_as, narrowed, shared_dtype
 from .options import check_choice
 
 _VIA = ("dlpack", "cpu", "host")
 _ALIGNMENT = 16  # XLA's GPU kernels assume it.
 _BITS = {1: torch.uint8, 2: torch.int16}  # Carriers for dtypes that NumPy or DLPack lacks.
-
-
-class _NeedsValues(TypeError, RuntimeError):
-    """wrap-torch2jax raises a RuntimeError here, which programs written for it may catch."""
 
 
 def _is_exotic(dtype: torch.dtype) -> bool:
@@ -131,7 +128,7 @@ def j2t(x: jax.Array, via: str = "dlpack") -> Tensor:
     """
     check_choice("via", via, _VIA)
     if isinstance(x, jax_api.Tracer):
-        raise _NeedsValues(
+        raise NeedsValues(
             "j2t needs values, but its argument is being traced by jit, grad or vmap. Wrap the "
             "torch code with torch2jax(fn) instead."
         )
@@ -157,8 +154,17 @@ def j2t(x: jax.Array, via: str = "dlpack") -> Tensor:
 
 
 def tree_t2j(xs: Any, via: str = "dlpack") -> Any:
-    """`t2j` on every tensor in a tree. Containers keep their type and order."""
+    """`t2j` on every tensor in a tree. Containers keep their type and order.
+
+    If `xs` is itself a plain object, such as a cache, it is taken apart by its attributes, and its
+    class is registered with JAX. The result can then be an argument of `jit`.
+    """
     leaves, structure = trees.flatten(xs, (Tensor,))
+    if isinstance(structure, trees.Static):
+        leaves, structure = trees.flatten(xs, (Tensor,), every_object=True)
+        pytrees.register_containers(structure)
+        if not leaves:
+            return xs
     return trees.builder(structure)([t2j(leaf, via) for leaf in leaves])
 
 

@@ -36,7 +36,7 @@ class Options:
                 raise TypeError(f"There is no option {name!r}. Pass {name}= to each call instead.")
             raise TypeError(
                 f"There is no option {name!r}. The options are example_kw, {', '.join(known)}, "
-                "and for wrap_module also method, shard_state and shardings."
+                "and for wrap_module also method, shard_state, shardings and scan."
             )
         return cls(**given)
 

@@ -327,6 +327,14 @@ def static_leaves(structure: Structure, prefix: Path = ()) -> Iterator[tuple[Pat
             yield from static_leaves(child, (*prefix, key))
 
 
+def containers(structure: Structure, prefix: Path = ()) -> Iterator[tuple[Path, type]]:
+    """The class of each container, with the keys that lead to it."""
+    if isinstance(structure, Branch):
+        yield prefix, structure.node.cls
+        for key, child in zip(structure.node.keys, structure.children, strict=True):
+            yield from containers(child, (*prefix, key))
+
+
 def deferred_leaves(structure: Structure) -> list[tuple[Path, Deferred]]:
     return [(path, v) for path, v in static_leaves(structure) if isinstance(v, Deferred)]
 

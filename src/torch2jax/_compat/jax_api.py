@@ -1,6 +1,7 @@
 """JAX's private API, and the differences between the supported JAX releases."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 from jax._src import (
     api,
     callback,
+    checkify,
     config,
     core,
     custom_partitioning,
@@ -100,6 +102,10 @@ def register_rules(
     batching.fancy_primitive_batchers[primitive] = batch
     partial_eval.dce_rules[primitive] = dce
     partial_eval.custom_partial_eval_rules[primitive] = partial_eval_rule
+
+
+def check_for_nans_under_checkify(primitive: Any) -> None:
+    checkify.error_checks[primitive] = functools.partial(checkify.nan_error_check, primitive)
 
 
 def register_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
@@ -225,6 +231,12 @@ def device_count(ctx: Any) -> int:
     if isinstance(context, SPMDAxisContext):
         return context.mesh.size
     return context.axis_env.nreps  # pmap, before it was built on shard_map.
+
+
+def is_in_old_pmap(ctx: Any) -> bool:
+    """Whether this is one of several replicas of a `pmap` that is not built on `shard_map`."""
+    context = ctx.module_context.axis_context
+    return not isinstance(context, ShardingContext | SPMDAxisContext) and device_count(ctx) > 1
 
 
 def partitioner_decides(ctx: Any) -> bool:

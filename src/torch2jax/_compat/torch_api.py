@@ -149,19 +149,22 @@ def traits_of(op: Any) -> OperatorTraits:
 def split_operands(op: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[Tensor], tuple]:
     """An operator call's tensors, and a hashable description of everything else about it."""
     tensors: list[Tensor] = []
+    described = [_describe(value, tensors) for value in (*args, *kwargs.values())]
+    return tensors, (op, *kwargs, *described)
 
-    def describe(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            return Tensor
-        if isinstance(value, list | tuple):
-            return tuple(map(describe, value))
-        if isinstance(value, int | float | complex):
-            return type(value), repr(value)  # 1, 1.0 and True promote differently.
-        is_plain = isinstance(value, str | torch.dtype | torch.device | torch.memory_format)
-        return value if is_plain or isinstance(value, torch.layout) else type(value)
 
-    return tensors, (op, *map(describe, args), *kwargs, *map(describe, kwargs.values()))
+def _describe(value: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Tensor
+    if type(value) is int:
+        return value
+    if isinstance(value, list | tuple):
+        return tuple([_describe(item, tensors) for item in value])
+    if isinstance(value, bool | float | complex):
+        return repr(value)  # 1, 1.0 and True are equal, but promote differently.
+    is_plain = isinstance(value, str | torch.dtype | torch.device | torch.memory_format)
+    return value if is_plain or isinstance(value, torch.layout) else type(value)
 
 
 def operator_arguments(op: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from .._program.function import Function
 from .._program.policy import Policy
 from . import mixing
 from .device_mode import DeviceMode
+from .._program.task import Task
 
 Result = TypeVar("Result")
 
@@ -88,8 +89,10 @@ class Placement:
     not be repeated unnoticed never runs without the mode.
     """
 
-    def __init__(self, function: Function, device: torch.device) -> None:
-        self._device, self._has_side_effect = device, function.options.has_side_effect
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self._device = device
+        # An update in place is an effect too, since a repeated call would make it twice.
+        self._has_side_effect = task.signature.function.options.has_side_effect or bool(task.aliases)
         self._is_needed = False
         self._is_tried = device == CPU  # Tensors are made there anyway.
 
@@ -111,7 +114,8 @@ class Placement:
         return result
 
     def _can_repeat(self, policy: Policy) -> bool:
-        return not (self._has_side_effect or policy.take_turns or policy.remembers)
+        has_state = policy.take_turns or policy.remembers or policy.carries_state
+        return not (self._has_side_effect or has_state)
 
     def _starts_with_mode(self, policy: Policy) -> bool:
         if self._device is CPU:

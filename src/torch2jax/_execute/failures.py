@@ -19,6 +19,10 @@ from .._program.signature import Signature
 
 E = TypeVar("E", bound=BaseException)
 _PACKAGE = str(Path(__file__).parents[1])
+UNDER_VMAP = (
+    "This call is under vmap, where both branches of a cond run for every row. If a cond was meant "
+    "to keep some rows from it, pass on_error='nan'."
+)
 _numbers = itertools.count(1)
 _recent: collections.deque[tuple[str, BaseException]] = collections.deque(maxlen=8)
 

@@ -18,7 +18,9 @@ OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 def is_repeatable(signature: Signature) -> bool:
     """Whether the function has no side effect, as far as it was declared or seen."""
-    return not (signature.function.options.has_side_effect or learned[signature].policy.remembers)
+    known = learned[signature]
+    has_effect = signature.function.options.has_side_effect or known.policy.remembers
+    return not (has_effect or known.policy.carries_state)
 
 
 class Attempt:
@@ -53,6 +55,7 @@ class Attempt:
 
 def note_recomputation(task: Task, cause: Recomputation) -> None:
     of_task[task].recomputations[cause] += 1
+    learned[task.signature].note_recomputation()
     if cause is Recomputation.EVICTED:
         function = task.signature.function
         message = (
@@ -63,14 +66,14 @@ def note_recomputation(task: Task, cause: Recomputation) -> None:
         warn_once(function, message, PerformanceWarning, topic="evicted")
 
 
-def make_room(signature: Signature, queue: tapes.Queue, error: BaseException) -> bool:
+def make_room(task: Task, queue: tapes.Queue, error: BaseException) -> bool:
     """Drops the waiting graphs after a call ran out of memory. Returns whether to try it again."""
-    freed, function = tapes.drop_for_memory(queue), signature.function
+    freed, function = tapes.drop_for_memory(queue), task.signature.function
     if not freed:
         return False
     dropped = f"torch2jax dropped {freed / 2**20:,.1f} MiB of graphs that awaited a backward pass"
     remedy = f"Set {tapes.BUDGET_VARIABLE} to fewer bytes, or use jax.checkpoint."
-    if not is_repeatable(signature):
+    if task.aliases or not is_repeatable(task.signature):  # It may have updated an operand already.
         error.add_note(f"{dropped}, but did not repeat a call that has side effects. {remedy}")
         return False
     message = (

@@ -82,6 +82,8 @@ class Runner:
         if interrupts.interrupt_in(error) is not None:
             frame.interrupted = True
         if error is not None:
+            if self.task.program.levels and _may_hide(error):
+                error.add_note(failures.UNDER_VMAP)
             text = failures.disarm(error)
         if frame.interrupted:
             interrupts.recover()
@@ -158,7 +160,7 @@ class Runner:
     def _placement(self, queue: Queue) -> Placement:
         device = queue.device
         if device not in self._placements:
-            self._placements[device] = Placement(self._function, device)
+            self._placements[device] = Placement(self.task, device)
         return self._placements[device]
 
     def _evaluate(self, frame: _core.Frame, operands: list[Tensor], queue: Queue) -> list[Any]:

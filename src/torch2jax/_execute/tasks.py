@@ -42,7 +42,7 @@ def run_task(
     try:
         return _run_once(task, operands, context, queue, owner, claim)
     except repeats.OUT_OF_MEMORY as error:
-        if not repeats.make_room(task.signature, queue, error):
+        if not repeats.make_room(task, queue, error):
             raise
     # Only now is the error gone, and with its frames the tensors that the first attempt made.
     claim = (Recomputation.OUT_OF_MEMORY, 0) if task.replay else None

@@ -125,7 +125,7 @@ def _require_pure(signature: Signature) -> None:
         raise Untraceable("has a side effect, as has_side_effect=True says")
     if seen is None:
         raise Untraceable("must not run while JAX traces, as output_shapes= says")
-    carries_state = seen.carried_state and not seen.state_is_reset
+    carries_state = learned[signature].policy.carries_state
     if carries_state or seen.stores_tensors or seen.written_closed_over or seen.kept_inputs:
         raise Untraceable("changes what it closes over")
     if seen.host_generator:  # A number that it drew would be the same in every call.

@@ -8,7 +8,6 @@ the closure in no known state is observed again.
 import collections
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
 from .. import _core
 from .._base.side_table import SideTable
@@ -36,7 +35,6 @@ class _State:
     observations: Observations | None
     policy: Policy
     copied_inputs: tuple[int, ...]
-    must_loop: Any  # The mapped programs for which `torch.vmap` has failed.
 
 
 class Learned:
@@ -141,7 +139,7 @@ class Learned:
             unchanged = {argument for _, argument in self._signature.forwarded}
             copied |= set(inputs.indices(Role.STATE)) - unchanged
         # A cast makes a copy anyway.
-        return _State(watch, seen, decided, tuple(sorted(copied - set(inputs.casts))), set())
+        return _State(watch, seen, decided, tuple(sorted(copied - set(inputs.casts))))
 
     def _enter(self, state: _State) -> None:
         had_policy = not self.policy.observe
@@ -151,7 +149,7 @@ class Learned:
 
     def _adopt(self, state: _State) -> None:
         self._current, self.observations = state, state.observations
-        self.copied_inputs, self.must_loop = state.copied_inputs, state.must_loop
+        self.copied_inputs = state.copied_inputs
         self.policy = state.policy
         if state.watch is not None:
             self.bindings.watch = state.watch

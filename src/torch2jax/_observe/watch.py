@@ -17,6 +17,7 @@ from .isolation import Subject
 # One entry of one object: the object's identity, and the entry's key. None is for all its entries.
 Place = tuple[Any, Any]
 _LONGEST_WATCHED = 4096  # Of a longer container, only the length is watched.
+_FIRST_OF_A_DEQUE = 64  # Its items must be looked up one by one.
 _READ_CELL = vars(types.CellType)["cell_contents"].__get__
 
 
@@ -83,8 +84,12 @@ class Watch:
             yield from self._by_key(node, dict.get.__get__(value), keys)
         elif issubclass(cls, dict | list):
             yield None, value
-        elif cls is set or cls is collections.deque:
+        elif cls is set:
             yield None, (len, value)
+        elif cls is collections.deque:
+            yield None, (len, value)
+            for index in node.contents.keys[:_FIRST_OF_A_DEQUE]:
+                yield index, (value.__getitem__, index)
         elif issubclass(cls, torch.nn.Module) and id(value) not in self._partly_ignored:
             yield None, vars(value)
         elif issubclass(cls, type):

@@ -19,6 +19,8 @@ from .startup import TARGET
 def _lower(ctx: Any, *operands: Any, task: Task) -> Any:
     learned[task.signature].bindings.check()
     fresh_arguments.settle(task)
+    if task.signature.synchronised_by and jax_api.is_in_old_pmap(ctx):  # Tracing cannot see it.
+        raise task.signature.function.unsynchronised(task.signature.synchronised_by)
     if task.signature.function.options.fuse:
         from . import fused  # Its table of operators is slow to import.
 

@@ -15,6 +15,7 @@ from .._compat import jax_api
 from .._execute.autograd import tapes
 from .._execute.runner import Runner
 from .._program.task import Task
+from . import unclaimed
 from .retention import retained_for
 
 _mutex = threading.RLock()
@@ -102,8 +103,9 @@ class _OnExplicitCollection:
     def __call__(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start":
             self.explicit = info["generation"] == 2 and gc.get_count()[0] < gc.get_threshold()[0]
-        elif self.explicit and _retired and not sys.is_finalizing():
+        elif self.explicit and not sys.is_finalizing():
             _release_retired()
+            unclaimed.free()
 
 
 gc.callbacks.append(_OnExplicitCollection())

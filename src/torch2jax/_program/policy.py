@@ -29,6 +29,7 @@ class Policy:
     take_turns: bool = True  # Calls must not overlap.
     closed_over: tuple[Tensor, ...] = ()  # These need replicas on other devices.
     written_closed_over: tuple[Tensor, ...] = ()  # Their replicas must be copied home.
+    carries_state: bool = False  # To run it once more could change what later calls return.
     remembers: bool = False  # One call may read a tensor that an earlier one left.
     place_new_tensors: bool = True  # It may make tensors without naming a device.
 
@@ -85,6 +86,7 @@ def policy(seen: Observations | None, options: Options) -> Policy:
         take_turns=seen.rebinds_state or bool(seen.written_closed_over) or needs_global_generator,
         closed_over=seen.closed_over,
         written_closed_over=seen.written_closed_over,
+        carries_state=seen.carried_state is not None and not seen.state_is_reset,
         remembers=remembers,
         place_new_tensors=seen.creates_tensors or not seen.covers_every_path,
         may_draw=seen.draws or seen.uses_global_generator or not seen.covers_every_path,

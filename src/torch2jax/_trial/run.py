@@ -86,6 +86,12 @@ def run_trial(
             _require_same_shapes(inputs.function, found, other)
         return found
     first = failures.explained(errors[0])
+    for path, cls in trees.containers(inputs.structure):
+        if cls.__module__.startswith("jax.experimental.sparse"):
+            first.add_note(
+                f"{inputs.function.argument_label(path)} is a {cls.__name__}, which torch does not "
+                "know. Pass its todense(), or pass its parts and build a sparse tensor inside."
+            )
     if not isinstance(first, TypeError) and not values.is_complete(inputs, attempts[0][0]):
         first.add_note(
             f"torch2jax ran {inputs.function.name} on made-up values, to find the shapes of its "
