@@ -10,11 +10,10 @@ from torch import Tensor
 
 from .. import _core
 from .._compat import torch_api
-from .._program.function import Function
 from .._program.policy import Policy
+from .._program.task import Task
 from . import mixing
 from .device_mode import DeviceMode
-from .._program.task import Task
 
 Result = TypeVar("Result")
 
@@ -92,7 +91,9 @@ class Placement:
     def __init__(self, task: Task, device: torch.device) -> None:
         self._device = device
         # An update in place is an effect too, since a repeated call would make it twice.
-        self._has_side_effect = task.signature.function.options.has_side_effect or bool(task.aliases)
+        self._has_side_effect = task.signature.function.options.has_side_effect or bool(
+            task.aliases
+        )
         self._is_needed = False
         self._is_tried = device == CPU  # Tensors are made there anyway.
 
