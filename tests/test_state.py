@@ -117,7 +117,7 @@ def test_what_cannot_be_told_from_another_threads_work_is_left_and_named(busy_th
         torch2jax(Tally())(X)
 
 
-@pytest.mark.parametrize("make", [itertools.count, lambda: iter(range(9)), lambda: (i for i in X)])
+@pytest.mark.parametrize("make", [itertools.count, lambda: iter(range(9)), lambda: (i for i in range(9))])
 def test_an_iterator_that_the_trial_advances_is_named(make):
     steps = make()
     with pytest.warns(StateWarning, match="steps changed during the trial"):
@@ -271,7 +271,6 @@ def test_an_unseeded_draw_is_noticed_while_another_thread_draws(busy_thread):
         torch2jax(lambda x: time.sleep(0.01) or x * torch.from_numpy(np.random.rand(2)).to(x))(X)
 
 
-@pytest.mark.filterwarnings("ignore:.*from call to call", "ignore:.*loop")
 @pytest.mark.parametrize("run", [lambda f: f, jax.jit])
 def test_what_was_seen_in_eval_mode_does_not_rule_in_training(run):
     ours = nn.BatchNorm1d(3, momentum=None).eval()
@@ -280,7 +279,8 @@ def test_what_was_seen_in_eval_mode_does_not_rule_in_training(run):
     for _ in range(2):
         f(xs).block_until_ready()
     ours.train()
-    close(f(xs), torch.stack([theirs(x) for x in tensor(xs)]))
+    with pytest.warns(StateWarning, match="from call to call"):
+        close(f(xs), torch.stack([theirs(x) for x in tensor(xs)]))
     close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
 
 

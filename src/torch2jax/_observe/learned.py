@@ -83,6 +83,10 @@ class Learned:
         """On the closure as it was when the present policy was decided."""
         return self._current.watch
 
+    @property
+    def has_been_observed(self) -> bool:
+        return bool(self._known)
+
     def observe_again(self) -> None:
         self.observe_next_call = False
         self._enter(self._state(None, None))
