@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ import jax
 from .. import _core
 from .._base import trees
 from .._base.trees import Branch
-from .._compat import jax_api
+from .._compat import jax_api, torch_fx
+from .._devices.trial_device import trial_device
 from .._observe.learned import learned
 from .._primitive.call import call, seed_length
 from .._primitive.fused_sharding import run_on_auto_axes, undeclared_mesh
@@ -46,7 +48,9 @@ class Specialisation:
         inputs = describe_inputs(function, examples, structure, avals, rows, layout, words)
         # Fusion builds the closure's values into the program, so nothing of that can be reused.
         reusable = earlier.signature if earlier and not function.options.fuse else None
-        signature = infer(inputs, examples, arrays, layout, reusable)
+        # A fused call does not validate a distribution's arguments, so its trial needs no data.
+        with torch_fx.distributions_unvalidated() if function.options.fuse else nullcontext():
+            signature = infer(inputs, examples, arrays, layout, reusable)
         self.signature: Signature = signature
         self._learned = learned[signature]
         self._trials: int = 1
@@ -60,7 +64,7 @@ class Specialisation:
         if function.options.fuse:
             from .._fusion.plan import Plan  # Its table of operators is slow to import.
 
-            self._plan = Plan(signature)
+            self._plan = Plan(signature, trial_device(arrays, ()))
             program = self._plan.program
 
         def staged(*operands: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import torch
 
 from .._base.warn import warn_once
 from .._compat import torch_fx as compat
+from .._observe.isolation import opened
 from .._observe.learned import learned
 from .._program.function import Function
 from .._program.operand import ArrayType
@@ -17,16 +18,18 @@ from .._program.program import Call, Derivative, Program
 from .._program.signature import Signature
 from .._program.task import Task
 from ..errors import ContractError, PerformanceWarning
+from . import purity
 from .capture import Captured
 from .constants import Constant, constant_for
-from .tracing import trace
+from .tracing import require_traceable_gradient, trace
 from .untraceable import Untraceable
 
 
 class Plan:
     """What all the tasks of one signature share."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, device: torch.device) -> None:
+        """`device` is where the call seems likely to run."""
         self.signature = signature
         self.constants: list[Constant] = []  # These follow the signature's own operands.
         self.obstacle: str | None = None  # Why every task is an ordinary call.
@@ -39,8 +42,9 @@ class Plan:
         self._settings = _settings()
         # Tensors that only a backward pass reads are found too late to become operands.
         self._baked: dict[Constant, np.ndarray] = {}
+        self._arrays: list[tuple[np.ndarray, bytes]] = []  # NumPy's, in the closure.
         try:
-            self._examine()
+            self._examine(device)
         except Untraceable as error:
             self.constants, self.obstacle = [], str(error)
             give_up(signature.function, self.obstacle)
@@ -52,6 +56,12 @@ class Plan:
     def graph(self, task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
         key = task, tuple(shapes)
         if key not in self._graphs:
+            if not learned[self.signature].is_current() or self._arrays_changed():
+                raise ContractError(
+                    f"What {self.signature.function.name} closes over has changed since JAX traced "
+                    f"the call, so {task.program.describe()} would be that of another function. "
+                    "Trace it again, under a new jit, or pass the value as an argument."
+                )
             self._graphs[key] = trace(task, shapes)
         return self._graphs[key]
 
@@ -65,24 +75,39 @@ class Plan:
         """Whether something has changed that the traces took as fixed."""
         return self.obstacle is None and (
             self._settings != _settings()
+            or self._arrays_changed()
             or not all(constant.has_same_type for constant in (*self.constants, *self._baked))
             or any(constant.array() is not array for constant, array in self._baked.items())
         )
 
-    def _examine(self) -> None:
+    def _arrays_changed(self) -> bool:
+        return any(array.tobytes() != before for array, before in self._arrays)
+
+    def _examine(self, device: torch.device) -> None:
         signature = self.signature
-        _require_pure(signature)
+        if signature.function.options.autocast and device.type != "cpu":
+            raise Untraceable("has autocast=, and a trace would follow the CPU's rules for that")
+        if signature.declared and not signature.function.options.has_side_effect:
+            purity.observe_without_data(signature)
+        purity.require_no_known_effect(signature)
         call = Call(signature)
         forward = trace(Task.of(call), [t.shape for t in call.inputs])
+        if learned[signature].observations is None:
+            raise Untraceable("needs data to run, which output_shapes= rules out while JAX traces")
         self.constants = [constant_for(tensor) for tensor in forward.constants.values()]
-        draws = learned[signature].policy.needs_key
+        with opened(signature.inputs) as subject:
+            arrays = subject.closure.of_type(np.ndarray, only_named=True)
+        self._arrays = [(array, array.tobytes()) for array in arrays]
+        draws = any(node.ordinal is not None for node in forward.nodes)
+        draws |= learned[signature].policy.needs_key
         if draws and not signature.inputs.is_seeded:
             raise Untraceable("draws random numbers, but the call has no rng=")
-        module = signature.function.module
         if draws:
             self.commitment = "random numbers"
-        elif module and module.shard_state and signature.inputs.rows_from:
-            self.commitment = "batch statistics"
+        elif signature.mixes_rows and signature.inputs.rows_from:
+            self.commitment = "batch statistics"  # On Auto axes, a call's are those of its shard.
+        if self.commitment and signature.function.options.fuse != "strict":
+            require_traceable_gradient(call)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,22 +141,6 @@ def give_up(function: Function, obstacle: str) -> None:
         "Change that, or leave out fuse=."
     )
     warn_once(function, message, PerformanceWarning, topic="fuse")
-
-
-def _require_pure(signature: Signature) -> None:
-    """A fused call runs no Python, so it would lose any effect that the function has."""
-    seen = learned[signature].observations
-    if signature.function.options.has_side_effect:
-        raise Untraceable("has a side effect, as has_side_effect=True says")
-    if seen is None:
-        raise Untraceable("must not run while JAX traces, as output_shapes= says")
-    carries_state = learned[signature].policy.carries_state
-    if carries_state or seen.stores_tensors or seen.written_closed_over or seen.kept_inputs:
-        raise Untraceable("changes what it closes over")
-    if seen.host_generator:  # A number that it drew would be the same in every call.
-        raise Untraceable("draws from a generator of Python or NumPy")
-    if seen.uses_global_generator:
-        raise Untraceable("seeds or rewinds torch's generator, as a checkpoint with dropout does")
 
 
 def _settings() -> tuple[Any, ...]:

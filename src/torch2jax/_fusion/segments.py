@@ -27,7 +27,8 @@ class Segment:
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
         tensors = dict(zip(self.inputs, operands, strict=True))
-        device = torch.empty(0).device  # The runner makes the call's device the default.
+        # The runner makes the call's device the default.
+        device = operands[0].device if operands else torch.empty(0).device
         for node in self.nodes:
             if node.kwargs.get("device") is not None:  # Every trace is made on the CPU.
                 node = dataclasses.replace(node, kwargs=node.kwargs | {"device": device})

@@ -1,48 +1,102 @@
 """Captures what a task does in torch, its autograd included."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from .._base.dtypes import is_inexact
 from .._compat import jax_api, torch_api
 from .._devices.placement import CPU
 from .._execute.autograd.graph import Graph
 from .._execute.context import RunContext
-from .._execute.evaluate import evaluate
-from .._observe.isolation import isolated
+from .._execute.evaluate import evaluate, lacks_derivative
+from .._modes import locks
+from .._observe.isolation import opened
+from .._program.program import Call, Program
 from .._program.task import Task
-from ..errors import ContractError
+from ..errors import ContractError, MissingDerivative
+from . import purity
 from .capture import Captured, capture
 from .graph import Value
 from .untraceable import Untraceable
+
+_Run = Callable[[RunContext, Sequence[Tensor]], list[Tensor]]
 
 
 def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
     """The graph from the inputs of a program without `vmap` to the outputs that `task` keeps."""
     program = task.program
 
-    def run(*tensors: Tensor) -> list[Tensor]:
-        context = RunContext(CPU, traced=True, call=call)
+    def run(context: RunContext, tensors: Sequence[Tensor]) -> list[Tensor]:
         if task.record:
             # torch picks some operators by whether a gradient is needed. These must be the ones
             # that the backward pass repeats, or XLA could not merge the two.
-            deeper = context.with_passes(1)
-            graph = Graph(task.record)
-            outputs = graph.record(lambda xs: evaluate(program, xs, deeper), tensors, False)
+            graph, deeper = Graph(task.record, traced=True), context.with_passes(1)
+            outputs = graph.record(
+                lambda xs: evaluate(program, xs, deeper), tensors, portable=False
+            )
         else:
             outputs = evaluate(program, tensors, context)
         return [outputs[j] for j in task.kept]
 
-    types = [Value(shape, t.dtype) for shape, t in zip(shapes, program.inputs, strict=True)]
     try:
-        with (
-            torch_api.pristine_thread(),
-            jax_api.computations_refused(),
-            isolated(task.signature.inputs) as call,
-        ):
-            return capture(run, types)
+        graph = _capture(program, run, shapes)
     except Untraceable as error:
         # These are the bridge's own complaints, which an ordinary call would make too.
-        if isinstance(error.__cause__, ContractError | Warning):
+        own = ContractError if program.signature.declared else MissingDerivative
+        if isinstance(error.__cause__, own | Warning):
             raise error.__cause__ from None
         raise
+    return graph
+
+
+def require_traceable_gradient(call: Call) -> None:
+    """Raises `Untraceable` if the function has a gradient that only an ordinary call can take."""
+    wrt = [i for i, array_type in enumerate(call.inputs) if is_inexact(array_type.dtype)]
+    results = [j for j in range(len(call.outputs)) if call.differentiable(j)]
+
+    def run(context: RunContext, tensors: Sequence[Tensor]) -> list[Tensor]:
+        graph, deeper = Graph(wrt, traced=True), context.with_passes(1)
+        outputs = graph.record(lambda xs: evaluate(call, xs, deeper), tensors, portable=False)
+        with graph.attached(tensors):
+            pull = graph.pull(results, wrt, create_graph=False, reuse=False)
+            return pull([torch.ones_like(outputs[j]) for j in results])
+
+    try:
+        if wrt and results:
+            _capture(call, run, [array_type.shape for array_type in call.inputs])
+    except Untraceable as error:
+        if not (isinstance(error.__cause__, Exception) and lacks_derivative(error.__cause__)):
+            raise
+
+
+def _capture(program: Program, run: _Run, shapes: Sequence[tuple[int, ...]]) -> Captured:
+    """The function runs on a copy of its closure, which then shows what it changes."""
+    types = [Value(shape, t.dtype) for shape, t in zip(shapes, program.inputs, strict=True)]
+    signature, labels = program.signature, list[str]()
+
+    def call(*tensors: Tensor) -> Any:
+        return subject.run(tensors, *subject.arguments(tensors))
+
+    def with_stored(*tensors: Tensor) -> list[Tensor]:
+        outputs = run(RunContext(CPU, traced=True, call=call), tensors)
+        for label, tensor in purity.cached_tensors(subject):
+            labels.append(label)
+            outputs.append(tensor)
+        return outputs
+
+    with (
+        torch_api.pristine_thread(),
+        jax_api.computations_refused(),
+        locks.lock_for(signature.function, True) or locks.NO_LOCK,
+        opened(signature.inputs) as subject,
+    ):
+        subject.begin(on_copy=True)
+        try:
+            graph = capture(with_stored, types)
+        finally:
+            subject.undo(torch_api.is_fake)
+    stored = [(label, graph.outputs.pop()) for label in reversed(labels)]
+    purity.require_caches(graph, stored)
+    return graph
