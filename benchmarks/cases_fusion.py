@@ -5,7 +5,7 @@ differ only in where that comes from.
 """
 
 import functools
-import importlib.util
+import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -221,13 +221,21 @@ def through_torchax(fn: Fn) -> Fn:
     return model
 
 
-def models(work: Work) -> dict[str, Callable[[], Fn]]:
+def has_torchax() -> bool:
+    try:
+        importlib.import_module("torchax")
+    except (ImportError, AttributeError):  # It names operators that the newest torch has dropped.
+        return False
+    return True
+
+
+def models(work: Work, with_torchax: bool = False) -> dict[str, Callable[[], Fn]]:
     found = {
         OURS: lambda: torch2jax(work.in_torch, fuse="strict"),
         JAX: lambda: work.in_jax,
         CALL: lambda: torch2jax(work.in_torch),
     }
-    if importlib.util.find_spec("torchax"):
+    if with_torchax and has_torchax():
         found[TORCHAX] = lambda: through_torchax(work.in_torch)
     return found
 
@@ -237,7 +245,7 @@ def compiled(work: Work) -> Contenders:
         program, args = work.program(model())
         return functools.partial(jax.jit(program), *args)
 
-    return {name: functools.partial(step, model) for name, model in models(work).items()}
+    return {name: functools.partial(step, model) for name, model in models(work, True).items()}
 
 
 def from_scratch(work: Work) -> Contenders:

@@ -21,15 +21,14 @@ BEND, WIDTH = 0.5, 0.5
 
 def log_density(point: torch.Tensor) -> torch.Tensor:
     x, y = point.unbind(-1)
-    # Without validation, a trajectory that diverges gives NaN, which the sampler rejects.
-    first = Normal(0.0, 1.0, validate_args=False)
-    second = Normal(BEND * x**2, WIDTH, validate_args=False)
-    return first.log_prob(x) + second.log_prob(y)
+    return Normal(0.0, 1.0).log_prob(x) + Normal(BEND * x**2, WIDTH).log_prob(y)
 
 
 def sample(chains: int, warmup: int, draws: int) -> np.ndarray:
     """Returns an array of shape (chains, draws, 2)."""
-    target = torch2jax(log_density)  # BlackJAX differentiates it like any JAX function.
+    # The sampler calls this many thousands of times on two numbers, so XLA should compile it into
+    # the loop. BlackJAX differentiates it like any JAX function.
+    target = torch2jax(log_density, fuse="strict")
 
     def run_chain(key: jax.Array) -> jax.Array:
         start_key, warmup_key, draw_key = jax.random.split(key, 3)
@@ -43,7 +42,6 @@ def sample(chains: int, warmup: int, draws: int) -> np.ndarray:
 
         return jax.lax.scan(step, state, jax.random.split(draw_key, draws))[1]
 
-    # Under vmap, one torch call serves all the chains.
     return np.asarray(jax.jit(jax.vmap(run_chain))(jax.random.split(jax.random.key(0), chains)))
 
 

@@ -86,6 +86,14 @@ def test_sampling(tmp_path):
     assert is_png(tmp_path / "sampling.png")
 
 
+def test_neural_ode(tmp_path):
+    needs("diffrax", "optax", "matplotlib")
+    output = run(tmp_path, [EXAMPLES / "neural_ode.py", "--steps", 150])
+    assert number(r"step +149: loss (\S+)", output) < 0.05 * number(r" 0: loss (\S+)", output)
+    assert number(r"RMS error ([\d.]+)", output) < 0.3 * number(r"of RMS ([\d.]+)", output)
+    assert is_png(tmp_path / "neural_ode.png")
+
+
 @pytest.mark.download
 def test_finetune(tmp_path):
     needs("transformers", "optax", "matplotlib", "tqdm")
