@@ -35,7 +35,22 @@ POINTS = np.stack([POINT, 2 * POINT, -POINT])
 REFUSALS = ("cannot take the derivative", "output_padding is not supported", "is_coalesced")
 # Exactly these derivatives are refused, on this release of torch. Others have other samples.
 PINNED_TORCH = "2.13"
-REFUSED = {}
+BEYOND_FIRST_ORDER = ("grad of grad", "jacfwd of jacrev", "jacrev of jacfwd", "third order")
+REFUSED = {
+    "_segment_reduce.lengths": BEYOND_FIRST_ORDER,
+    "_segment_reduce.offsets": BEYOND_FIRST_ORDER,
+    "nn.functional.conv_transpose1d": ("jacfwd of jacrev", "third order"),
+    "nn.functional.conv_transpose2d": ("jacfwd of jacrev", "third order"),
+    "nn.functional.conv_transpose3d": ("jacfwd of jacrev", "third order"),
+    "nn.functional.embedding_bag": BEYOND_FIRST_ORDER,
+    "nn.functional.hardsigmoid": BEYOND_FIRST_ORDER,
+    "nn.functional.multi_margin_loss": BEYOND_FIRST_ORDER,
+    "nn.functional.multilabel_margin_loss": BEYOND_FIRST_ORDER,
+    "nn.functional.pdist": BEYOND_FIRST_ORDER,
+    "sparse.mm.reduce": BEYOND_FIRST_ORDER,
+    "sparse.sampled_addmm": ("jacfwd", *BEYOND_FIRST_ORDER),
+    "to_sparse": ("jacfwd of jacrev", "jacrev of jacfwd", "third order"),
+}
 GIVE_NAN = ("linalg.det", "masked.logaddexp")  # At higher orders, as they do in torch.
 
 
