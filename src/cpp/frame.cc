@@ -1,17 +1,15 @@
 #include "frame.h"
 
 #include <algorithm>
-#include <cstring>
 #include <optional>
 #include <stdexcept>
+
+#include "copy.h"
 
 namespace torch2jax {
 namespace {
 
 namespace ffi = xla::ffi;
-
-// Above this size torch's multi-threaded copy, which also drops the GIL, beats memcpy.
-constexpr size_t kMemcpyLimit = 256 * 1024;
 
 // These references are never released: handlers can run until the process ends.
 struct {
@@ -99,17 +97,10 @@ void* DenseData(const dl::Tensor& tensor) {
   return static_cast<char*>(tensor.data) + tensor.byte_offset;
 }
 
-bool TryMemcpy(PyObject* object, const dl::Tensor& tensor, const ffi::AnyBuffer& buffer) {
-  size_t bytes = buffer.size_bytes();
-  void* data =
-      tensor.device.type == dl::kCpu && bytes <= kMemcpyLimit ? DenseData(tensor) : nullptr;
-  // DLPack cannot express torch's lazy negation and conjugation.
-  if (data == nullptr || Ask(object, converter.is_neg) ||
-      (tensor.dtype.code == dl::kComplex && Ask(object, converter.is_conj))) {
-    return false;
-  }
-  if (bytes > 0) std::memmove(buffer.untyped_data(), data, bytes);
-  return true;
+// DLPack cannot express torch's lazy negation and conjugation.
+bool IsLazy(PyObject* object, const dl::Tensor& tensor) {
+  return Ask(object, converter.is_neg) ||
+         (tensor.dtype.code == dl::kComplex && Ask(object, converter.is_conj));
 }
 
 }  // namespace
@@ -223,7 +214,8 @@ bool Frame::StoreOne(nb::handle object, size_t index) const {
   const ffi::AnyBuffer& buffer = OutputLoan(index).buffer();
   std::optional<dl::Tensor> tensor = Matching(object.ptr(), buffer, device);
   if (!tensor) return false;
-  if (!TryMemcpy(object.ptr(), *tensor, buffer)) {
+  void* data = IsLazy(object.ptr(), *tensor) ? nullptr : DenseData(*tensor);
+  if (!data || !TryCopyBytes(buffer.untyped_data(), data, buffer.size_bytes(), device, stream)) {
     Checked(PyObject_CallMethodObjArgs(Output(index).ptr(), converter.copy, object.ptr(), nullptr));
   }
   return true;

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import types
 import weakref
@@ -42,6 +43,11 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 def version(tensor: Tensor) -> int:
     """A counter of in-place writes. Inference tensors have none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+# These read several attributes in one step. Neither takes an inference tensor.
+version_and_type = operator.attrgetter("_version", "shape", "dtype", "requires_grad")
+version_and_grad = operator.attrgetter("_version", "grad")
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

@@ -96,9 +96,10 @@ class Placement:
         )
         self._is_needed = False
         self._is_tried = device == CPU  # Tensors are made there anyway.
+        self._spared: Policy | None = None  # Calls under this one need not ask again.
 
     def run(self, policy: Policy, function: Callable[..., Result], *operands: Any) -> Result:
-        if not (self._is_needed or self._starts_with_mode(policy)):
+        if not self._is_needed and (policy is self._spared or not self._starts_with_mode(policy)):
             try:
                 return function(*operands)
             except (RuntimeError, TypeError) as error:
@@ -119,8 +120,11 @@ class Placement:
         return not (self._has_side_effect or has_state)
 
     def _starts_with_mode(self, policy: Policy) -> bool:
-        if self._device is CPU:
-            return not self._can_repeat(policy) and torch.cuda.is_initialized()
+        if not self._can_repeat(policy):
+            return self._device != CPU or torch.cuda.is_initialized()
         # Compiled code would be compiled once with the mode and once without.
         is_tried = self._is_tried or policy.compiled
-        return policy.place_new_tensors or not (is_tried and self._can_repeat(policy))
+        if self._device != CPU and (policy.place_new_tensors or not is_tried):
+            return True
+        self._spared = policy
+        return False

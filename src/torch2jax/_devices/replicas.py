@@ -48,11 +48,17 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     """Changes when torch counts a write to the tensor, or it is pointed at other data."""
-    stamp = torch_api.version(tensor), tensor.shape, tensor.dtype, tensor.requires_grad
-    if not (type(tensor) in _PLAIN and tensor.layout is torch.strided):
-        return *stamp, torch_api.storage_id(tensor)
-    # Weakly, since a new storage can reuse an old address.
-    return *stamp, weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.stride()
+    if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_inference():
+        stamp = torch_api.version_and_type(tensor)
+        # Weakly, since a new storage can reuse an old address.
+        return stamp, weakref.ref(tensor.untyped_storage()), tensor.data_ptr(), tensor.stride()
+    storage = torch_api.storage_of(tensor)
+    memory = (
+        torch_api.storage_id(tensor)
+        if storage is None
+        else (weakref.ref(storage), tensor.data_ptr(), tensor.stride())
+    )
+    return torch_api.version(tensor), tensor.shape, tensor.dtype, tensor.requires_grad, memory
 
 
 def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -82,10 +88,13 @@ class Replica:
             and self._batches == batches
             and self._layout == _layout(original)
             and (self._sample is None or self._sample.tobytes() == self._bytes)
-            and self.version == torch_api.version(self.tensor)
+            and self.is_untouched()
             and (self._host_copy is None or self._host_copy == stamp_of(self.tensor))
-            and self.tensor.grad is None
         )
+
+    def is_untouched(self) -> bool:
+        version, grad = torch_api.version_and_grad(self.tensor)
+        return version == self.version and grad is None
 
 
 class Replicas:

@@ -103,7 +103,7 @@ class _HabitRouter(Router):
     def write_back(self, mutated: Iterable[Tensor]) -> None:
         if self._habit is not None:
             with torch_api.without_function_modes():
-                if all(r.version == torch_api.version(r.tensor) for _, r in self._pairs):
+                if all(replica.is_untouched() for _, replica in self._pairs):
                     return
             self._break_habit()
         super().write_back(mutated)

@@ -70,12 +70,16 @@ def _plain_call(task: Task) -> tuple[Callable[..., Any], bool]:
     signature, kept, aliases = task.signature, task.kept, task.aliases
     call, no_grad = signature.inputs.call, learned[signature].policy.no_grad
     prepares = needs_preparing(signature) or bool(aliases)
-    if (
-        signature.result_structure is None
-        and kept
-        and not (prepares or no_grad or signature.scalars)
-    ):
+    is_one_tensor = signature.result_structure is None and kept and not (prepares or signature.scalars)
+    if is_one_tensor and not no_grad:
         return call, True
+
+    def without_grad(*operands: Tensor) -> Any:
+        torch_api.set_grad_enabled(False)
+        try:
+            return call(*operands)
+        finally:
+            torch_api.set_grad_enabled(True)
 
     def function(*operands: Tensor) -> list[Tensor]:
         writable = in_place.writable(task, operands) if aliases else frozenset()
@@ -91,4 +95,4 @@ def _plain_call(task: Task) -> tuple[Callable[..., Any], bool]:
             in_place.settle(task, operands, outputs)
         return outputs
 
-    return function, False
+    return (without_grad, True) if is_one_tensor else (function, False)

@@ -1,0 +1,15 @@
+// Copies between dense buffers on one device, without making a tensor for torch to do it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "dlpack.h"
+
+namespace torch2jax {
+
+// On a GPU the copy is queued on `stream`. Returns false, having done nothing, if torch should
+// copy.
+bool TryCopyBytes(void* to, const void* from, size_t bytes, dl::Device device, uintptr_t stream);
+
+}  // namespace torch2jax
