@@ -117,7 +117,9 @@ def test_what_cannot_be_told_from_another_threads_work_is_left_and_named(busy_th
         torch2jax(Tally())(X)
 
 
-@pytest.mark.parametrize("make", [itertools.count, lambda: iter(range(9)), lambda: (i for i in range(9))])
+@pytest.mark.parametrize(
+    "make", [itertools.count, lambda: iter(range(9)), lambda: (i for i in range(9))]
+)
 def test_an_iterator_that_the_trial_advances_is_named(make):
     steps = make()
     with pytest.warns(StateWarning, match="steps changed during the trial"):

@@ -162,6 +162,49 @@ def test_compiled_code_that_makes_a_tensor_is_one_graph(index):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("how", ["key", "two_gpus"])
+def test_cuda_graphs_are_refused_where_they_cannot_work(how):
+    f = torch2jax(torch.compile(lambda x: x + 1, mode="reduce-overhead"))
+    with on(0), pytest.raises(Exception, match=r"CUDA graphs.*mode='default'"):
+        if how == "key":
+            f(X, rng=jax.random.key(0))
+        jax.pmap(f, devices=[jax_device(0), jax_device(1)])(np.stack([X, X])).block_until_ready()
+
+
+def test_a_call_on_another_kind_of_device_than_the_trials_is_observed_again():
+    def fn(x):
+        return x * 2 if x.is_cuda else x.mul_(2) * 1
+
+    x = put(X.copy(), "cpu")
+    with on(0):
+        for _ in range(3):
+            close((jax.jit(torch2jax(fn))(x), x), (2 * X, X))
+
+
+def test_a_trial_with_data_runs_on_one_shards_rows():
+    def fn(x):
+        if len(x) > 4:
+            raise torch.OutOfMemoryError(f"{len(x)} rows do not fit")
+        return x * (x.sum().item() > 0)
+
+    mesh = jax.sharding.Mesh([jax_device(0), jax_device(1)], "i")
+    x = jax.device_put(np.ones((8, 3), np.float32), jax.NamedSharding(mesh, jax.P("i")))
+    with on(0):
+        close(jax.jit(torch2jax(fn, batch_axes=0))(x), x)
+
+
+def test_a_trial_that_runs_out_of_memory_is_not_tried_again():
+    attempts = functools.cache(list)  # The trial's copy of the closure shares this.
+
+    def fn(x):
+        attempts().append(x.sum().item())
+        raise torch.OutOfMemoryError("too large")
+
+    with pytest.raises(torch.OutOfMemoryError, match="too large"):
+        run(0, torch2jax(fn), X)
+    assert len(attempts()) == 1
+
+
 RNNS = {
     "lstm": lambda: nn.LSTM(4, 3, 2, bidirectional=True, batch_first=True),
     "gru": lambda: nn.GRU(4, 3, 2, dropout=0.5),

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import re
 import sys
 import traceback
@@ -57,12 +58,16 @@ def explained(error: E) -> E:
             "The trial run left a tensor without data where torch2jax could not undo it, such as "
             "in a library's cache. Restart, and pass output_shapes= so that there is no trial run."
         )
-    elif isinstance(error, torch.OutOfMemoryError):
+    elif isinstance(error, torch.OutOfMemoryError) and _xla_preallocates():
         error.add_note(
             "XLA takes 75% of a GPU's memory at start, and torch cannot allocate from it. Set "
             "XLA_PYTHON_CLIENT_PREALLOCATE=false, or lower XLA_CLIENT_MEM_FRACTION."
         )
     return error
+
+
+def _xla_preallocates() -> bool:
+    return os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "true").lower() not in ("false", "0")
 
 
 def disarm(error: BaseException) -> str:

@@ -70,7 +70,9 @@ def _plain_call(task: Task) -> tuple[Callable[..., Any], bool]:
     signature, kept, aliases = task.signature, task.kept, task.aliases
     call, no_grad = signature.inputs.call, learned[signature].policy.no_grad
     prepares = needs_preparing(signature) or bool(aliases)
-    is_one_tensor = signature.result_structure is None and kept and not (prepares or signature.scalars)
+    is_one_tensor = (
+        signature.result_structure is None and kept and not (prepares or signature.scalars)
+    )
     if is_one_tensor and not no_grad:
         return call, True
 

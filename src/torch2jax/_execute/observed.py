@@ -60,7 +60,9 @@ def _must_repeat(signature: Signature, context: RunContext, has_state: bool) -> 
     Until it had run, nobody knew that it draws at all, or that it needs the global generator.
     """
     function, policy = signature.function, learned[signature].policy
-    if not policy.needs_key:
+    # A function that seeds the global generator was given a private one for this call.
+    seeds_itself = signature.inputs.is_seeded and policy.seed_global_generator
+    if not (policy.needs_key or seeds_itself):
         return False
     if not signature.inputs.is_seeded:
         if context.passes:

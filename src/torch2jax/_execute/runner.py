@@ -46,11 +46,13 @@ class Runner:
         """Serves a call that has no fast path."""
         if not self.task.replay:  # That has its forward call's graph, whatever has changed since.
             self._learned.closure_changed()
+            self._learned.note_device("cpu" if frame.on_cpu else "cuda")
         inputs = frame.inputs()
         frame.handles = [weakref.ref(t.untyped_storage()) for t in inputs]
         queue = Queue("cpu" if frame.on_cpu else "cuda", frame.ordinal, frame.stream)
         operands = list(inputs)
         if not frame.on_cpu:
+            self._check_cuda_graphs(frame)
             self._fetch_host_operands(operands)
             routing.gpus_used[self._function].add(queue.device)
         if frame.num_devices > 1 and queue not in self._warm and self._lock(queue) is not None:
@@ -115,6 +117,16 @@ class Runner:
     def _check_unchanged(self, inputs: tuple[Tensor, ...]) -> None:
         if (written := _core.first_written(inputs)) >= 0:
             raise unseen_write(self._signature, written)
+
+    def _check_cuda_graphs(self, frame: _core.Frame) -> None:
+        """A CUDA graph cannot use a call's generator, and torch keeps its graphs by thread."""
+        is_seeded = self._signature.inputs.is_seeded
+        if self._learned.policy.uses_cuda_graphs and (is_seeded or frame.num_devices > 1):
+            where = "with rng=" if is_seeded else "on several GPUs"
+            raise ContractError(
+                f"{self._function.name} is compiled to use CUDA graphs, which cannot run {where}. "
+                "Give torch.compile mode='default' or mode='max-autotune-no-cudagraphs'."
+            )
 
     def _fetch_host_operands(self, operands: list[Tensor]) -> None:
         """The seed and the ticket are read on the host, which waits for the GPU.

@@ -46,6 +46,7 @@ class Learned:
         self._changes: collections.Counter[Place] = collections.Counter()  # Those of others.
         self._volatile: set[Place] = set()
         self._known: list[_State] = []
+        self._device_types: set[str] = set()  # Those on which real calls have run.
         self.bindings = Bindings(signature.function, self._own)
         self.failed_calls = 0  # Those that `on_error="nan"` absorbed.
         self.history = History()  # Of the real calls that were observed.
@@ -77,6 +78,13 @@ class Learned:
                 self._volatile.add(place)
         self.observe_again()
         return True
+
+    def note_device(self, device_type: str) -> None:
+        """Under `jit`, the trial run may have been on another kind of device than the calls are."""
+        if device_type not in self._device_types:
+            self._device_types.add(device_type)
+            if self.observations is not None and self.observations.device_type != device_type:
+                self.observe_again()
 
     @property
     def watch(self) -> Watch | None:

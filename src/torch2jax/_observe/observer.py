@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._base.subclasses import wrapped_tensors
-from .._compat import stack_frames, torch_api
+from .._compat import cuda_graphs, stack_frames, torch_api
 from .._compat.fake_tensors import FakeRunner
 from .._devices.placement import needs_device
 from .._devices.replicas import replicas_of
@@ -98,6 +98,7 @@ class Observer:
         self._made.update(ids)
         self._derived.update(ids)
         self._history.start(tensors, inputs.indices(Role.ARGUMENT))
+        self._seen.device_type = device.type
         self._router = Router(device, replicas_of[inputs.function], self._quiet)
         self._gpu_generators = gpu_generators.SavedGenerators()
         if self._undo:
@@ -304,6 +305,8 @@ class Observer:
         self._operators += 1
         seen.uses_func_transforms |= torch_api.saved_tensor_hooks_refused()
         seen.reads_sizes |= traits.reads_value and torch_api.may_read_size(op, args)
+        if "compile" in features and not seen.uses_cuda_graphs and torch.cuda.is_initialized():
+            seen.uses_cuda_graphs = cuda_graphs.are_requested()
         seen.has_custom_operator |= op.namespace not in ("aten", "prim", "profiler")
         seen.has_wrong_vmap_gradient |= op is torch_api.aten.select_scatter.default
         seen.has_first_order_kernel |= higher_order.would_replace(op, args, kwargs)

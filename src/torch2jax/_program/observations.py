@@ -10,6 +10,7 @@ from torch import Tensor
 class Observations:
     # It ran on tensors without data. It cannot have branched on the data, so every call does this.
     covers_every_path: bool = False
+    device_type: str = "cpu"  # On another kind of device, it may take other paths and kernels.
 
     # Its arguments, by their index.
     written_inputs: frozenset[int] = frozenset()
@@ -47,6 +48,7 @@ class Observations:
     # Its operators.
     compiled: bool = False  # It calls something that `torch.compile` made.
     creates_tensors: bool = False  # It makes tensors without naming a device.
+    uses_cuda_graphs: bool = False  # Its compiled code was asked to replay its kernels.
     has_custom_operator: bool = False  # One that is not part of torch.
     has_attention: bool = False
     has_first_order_kernel: bool = False  # One of those in `_modes/higher_order.py`.

@@ -46,6 +46,7 @@ class Policy:
     graph_serves_any_order: bool = False  # That graph can go backward more than once.
     check_constant_backward: bool = False  # A hand-written backward may compute outside torch.
     compiled: bool = False  # torch cannot compose compiled code with everything.
+    uses_cuda_graphs: bool = False  # They allow neither a key nor XLA's threads.
     has_attention: bool = False  # Its CPU kernel has no rule for `torch.vmap`.
 
     # Each of these is None, or the reason why `vmap` needs a call for each row.
@@ -101,6 +102,7 @@ def policy(seen: Observations | None, options: Options) -> Policy:
         and not (seen.has_attention or seen.has_first_order_kernel or seen.compiled),
         check_constant_backward=seen.leaves_torch,
         compiled=seen.compiled,
+        uses_cuda_graphs=seen.uses_cuda_graphs,
         has_attention=seen.has_attention,
         loop_always=effects or draws or stores,
         loop_for_derivatives=asks or wrong_gradient,

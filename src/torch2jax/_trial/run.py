@@ -28,7 +28,7 @@ from .._program.function import Function
 from .._program.observations import Observations
 from .._program.policy import Policy
 from ..errors import ContractError
-from . import values
+from . import shard_rows, values
 
 # Makes the tensors for one run, and says which storages among them are the user's own memory.
 MakeArguments = Callable[[], tuple[list[Tensor], set[int]]]
@@ -61,6 +61,15 @@ def run_trial(
 
     def with_data(known: values.Known, style: int, on_copy: bool = True) -> Findings:
         make = functools.partial(values.arguments, inputs, known, style, device)
+        if (rows := shard_rows.choose(inputs, device)) is not None:
+            try:
+                found = _trial(subject, device, functools.partial(make, rows), None, on_copy)
+                if results := shard_rows.widened(inputs, found.structure, found.results, rows):
+                    return dataclasses.replace(found, results=results)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:  # It may only take the whole batch. A real fault fails again below.
+                pass
         return _trial(subject, device, make, None, on_copy)
 
     with contextlib.suppress(Exception):  # A real fault fails again below, with real tensors.
@@ -75,6 +84,8 @@ def run_trial(
     for known, style, on_copy in attempts:
         try:
             found = with_data(known, style, on_copy)
+        except torch.OutOfMemoryError as error:  # Other values would take just as much.
+            raise failures.explained(error) from None
         except Exception as error:
             errors.append(error)
             continue

@@ -45,9 +45,12 @@ def is_complete(inputs: Inputs, known: Known) -> bool:
 
 
 def arguments(
-    inputs: Inputs, known: Known, style: int, device: torch.device
+    inputs: Inputs, known: Known, style: int, device: torch.device, rows: int | None = None
 ) -> tuple[list[Tensor], set[int]]:
-    """Tensors to run on, and the storages among them that are the original module's own memory."""
+    """Tensors to run on, and the storages among them that are the original module's own memory.
+
+    With `rows`, only that many rows of the batch.
+    """
     tensors, borrowed = [], set()
     for operand, value in zip(inputs.arguments, known, strict=True):
         original = _original(inputs, operand) if value is None else None
@@ -58,6 +61,8 @@ def arguments(
             continue
         if value is None:
             value = _made_up(operand, style) if original is None else original
+        if rows is not None and operand.type.rows_axis is not None:
+            value = value.narrow(operand.type.rows_axis, 0, rows)
         tensors.append(value.detach().to(device, operand.torch_dtype, copy=True).contiguous())
     return tensors, borrowed
 
