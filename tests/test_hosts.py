@@ -58,11 +58,21 @@ for kind in ("Explicit", "Auto"):
         # Eager, and with a function that needs real values to be traced.
         doubled = torch2jax(lambda x: x * 2 if x.abs().sum() > 0 else x, batch_axes=0)(x)
         noise = torch2jax(torch.rand_like, batch_axes=0)(x, rng=jax.random.key(0))
+        # Each process converts only its own devices' shards, and the loss is combined over all.
+        by_rows = lambda name, like: NamedSharding(mesh, P("data"))
+        scored = make_net()
+        scored.register_forward_hook(lambda module, args, out: out.square().mean())
+        score, placed, _ = wrap_module(
+            scored, shardings=by_rows, batch_axes=0, shard_scalars="mean"
+        )
+        first_loss = float(jax.jit(score)(placed, {}, x)[0])
     for shard in doubled.addressable_shards:
         np.testing.assert_array_equal(shard.data, 2 * rows[shard.index])
     report[kind] = {
         "hlo": hlo,
         "losses": losses,
+        "first loss": first_loss,
+        "shards": [shard.data.shape for shard in placed["0.weight"].addressable_shards],
         "draws": [float(np.asarray(shard.data)[0, 0]) for shard in noise.addressable_shards],
         "j2t": refusal(lambda: j2t(x)),
         "write_back": refusal(lambda: write_back(net, params)),
@@ -105,6 +115,8 @@ def test_training_across_processes(ranks):
     for kind in ("Explicit", "Auto"):
         for report in (first, second):
             close(report[kind]["losses"], report["torch"])
+            close(report[kind]["first loss"], report["torch"][0])
+            assert report[kind]["shards"] == [[1, 3]] * 2
             assert "process_allgather" in report[kind]["j2t"]
             assert "sharded across hosts" in report[kind]["write_back"]
         assert first[kind]["hlo"] == second[kind]["hlo"]

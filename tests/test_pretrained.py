@@ -1,13 +1,14 @@
 """Fine-tuning pretrained models from JAX, against the same steps in plain torch."""
 
 import copy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import close, normal, tensor
+from support import close, normal, run_python, tensor
 from torch import nn
 
 from torch2jax import wrap_module, write_back
@@ -157,3 +158,15 @@ def test_hidden_states_of_a_model_that_has_never_run(transformers):
     outs = [apply(params, state, ids, output_hidden_states=True)[0] for _ in range(2)]
     expected = model(tensor(ids).long(), output_hidden_states=True).hidden_states
     close([out.hidden_states for out in outs], [expected] * 2)
+
+
+@pytest.mark.download
+@pytest.mark.slow
+@pytest.mark.host
+def test_the_generation_example(transformers):
+    """The script compares its tokens with those of `generate`, on its second call."""
+    script = Path(__file__).parents[1] / "examples" / "generate.py"
+    done = run_python(script.read_text(), "--tokens", "6", timeout=500)
+    assert done.returncode == 0, done.stderr
+    assert "All 6 greedy tokens match" in done.stdout
+    assert "StateWarning" not in done.stderr and "PerformanceWarning" not in done.stderr
