@@ -140,7 +140,7 @@ def test_derivatives_are_torchs():
     close(jax.hessian(strict(lambda x: Cube.apply(x).sum()))(x), jnp.diag(6 * x))
 
 
-@pytest.mark.parametrize("rule", [lambda x, g: (4 * g).clamp(-1, 1)])
+@pytest.mark.parametrize("rule", [lambda x, g: (4 * g).clamp(-1, 1), lambda x, g: g.sign()])
 def test_a_backward_that_defines_no_forward_mode_is_refused(rule):
     x = normal(3)
     with pytest.raises(ContractError, match="linear"):
@@ -154,6 +154,12 @@ def test_once_differentiable_is_refused():
     f = strict(with_backward(rule))
     with pytest.raises(MissingDerivative, match="is not itself differentiable"):
         jax.grad(lambda x: jax.grad(lambda x: f(x) ** 2)(x))(jnp.float32(2))
+
+
+def test_a_backward_that_is_not_linear_for_some_data_gives_nan_there():
+    f = strict(with_backward(lambda x, g: torch.where(x > 10, g.sign(), 4 * g)))
+    slopes = jax.vmap(jax.jacfwd(f))(jnp.array([1.0, 20.0]))
+    np.testing.assert_array_equal(slopes, [4, np.nan])
 
 
 # Closed-over tensors

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._base.dtypes import is_inexact
 from .._compat import jax_api, torch_api
 from .._devices.placement import CPU
+from .._execute.autograd.checks import TRACED_LINEARITY
 from .._execute.autograd.graph import Graph
 from .._execute.context import RunContext
 from .._execute.evaluate import evaluate, lacks_derivative
@@ -18,7 +20,7 @@ from .._program.task import Task
 from ..errors import ContractError, MissingDerivative
 from . import purity
 from .capture import Captured, capture
-from .graph import Value
+from .graph import Value, needed_for
 from .untraceable import Untraceable
 
 _Run = Callable[[RunContext, Sequence[Tensor]], list[Tensor]]
@@ -48,6 +50,7 @@ def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
         if isinstance(error.__cause__, own | Warning):
             raise error.__cause__ from None
         raise
+    _try_checks(graph)
     return graph
 
 
@@ -100,3 +103,30 @@ def _capture(program: Program, run: _Run, shapes: Sequence[tuple[int, ...]]) -> 
     stored = [(label, graph.outputs.pop()) for label in reversed(labels)]
     purity.require_caches(graph, stored)
     return graph
+
+
+def _try_checks(graph: Captured) -> None:
+    """Runs the checks on hand-written backward passes once, on made-up values.
+
+    They stay in the graph, where a failure can only give NaN. Most fail on any values, and then an
+    ordinary call is better: it raises a clear error, or it uses the Function's own `jvp`.
+    """
+    asserts = (node for node in graph.nodes if node.name == "_assert_async.msg")
+    checks = [node for node in asserts if node.args[1] == TRACED_LINEARITY]
+    nodes, values = needed_for(graph.nodes, [check.args[0] for check in checks], checks=False)
+    if not checks or any(node.ordinal is not None for node in nodes):
+        return
+    generator = torch.Generator().manual_seed(0)
+    tensors = {value: t.detach().cpu() for value, t in (graph.literals | graph.constants).items()}
+    for value in graph.inputs:
+        if value in values:
+            drawn = torch.empty(value.shape, device=CPU).uniform_(0.25, 0.75, generator=generator)
+            tensors[value] = drawn.to(value.dtype)
+    try:
+        with torch_api.pristine_thread():
+            for node in nodes:
+                tensors |= node.run_in_torch({v: tensors[v].contiguous() for v in node.operands})
+    except (RuntimeError, IndexError, ValueError):  # The function need not accept these values.
+        return
+    if not all(tensors[check.args[0]] for check in checks):
+        raise Untraceable("has a backward pass that is not linear in the gradient that it receives")

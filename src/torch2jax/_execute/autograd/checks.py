@@ -15,6 +15,7 @@ from ...errors import MissingDerivative
 from . import dataflow
 
 Gradients = Sequence[Tensor | None]
+TRACED_LINEARITY = "A backward pass must be linear."  # The message that marks the traced check.
 _NONLINEAR_HOOK = (
     "A hook changes a gradient in a way that is not linear or that autograd cannot follow, as "
     "clipping does, so the backward pass defines no forward mode. Clip the gradient in JAX instead."
@@ -135,16 +136,18 @@ def _is_linear(made: Sequence[Tensor], given: Sequence[Tensor], traced: bool) ->
             return [None] * len(given)
         return torch.autograd.grad(roots, given, seeds, retain_graph=True, allow_unused=True)
 
-    if traced:
-        if len(roots) == len(made) and _ignores(given, roots, transposed):
-            return True
+    if traced and not (len(roots) == len(made) and _ignores(given, roots, transposed)):
         raise RuntimeError("Only data can show whether this backward pass is linear.")
     pulled = transposed([t.detach().sign() for t in roots])
     terms = [g.detach().double() * p for g, p in zip(given, pulled, strict=True) if p is not None]
     terms += [-t.detach().double().abs() for t in made]
-    error, scale = (sum(float(f(t).sum()) for t in terms) for f in (torch.positive, torch.abs))
-    noise = sum(torch.finfo(g.dtype).eps * float(g.detach().double().abs().sum()) for g in given)
-    return not abs(error) > 0.03 * scale + 4 * noise  # bfloat16 must pass, and so must NaN.
+    error, scale = (sum(f(t).sum() for t in terms) for f in (torch.positive, torch.abs))
+    noise = sum(torch.finfo(g.dtype).eps * g.detach().double().abs().sum() for g in given)
+    failed = abs(error) > 0.03 * scale + 4 * noise  # bfloat16 must pass, and so must NaN.
+    if traced:  # `g.sign()` has passed so far. So the test with data becomes a part of the graph.
+        torch_api.aten._assert_async.msg(~failed, TRACED_LINEARITY)
+        return True
+    return not failed
 
 
 def _ignores(

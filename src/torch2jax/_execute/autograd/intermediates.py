@@ -91,7 +91,11 @@ class Watch(TransparentMode):
         if autograd_api.in_function_forward():
             is_hidden = any(t.requires_grad or memory_of(t) in self._hidden for t in varying)
             self._has_read_varying |= is_hidden
-            if torch_api.introduces_tensor(op) and self._uses_numpy and self._has_read_varying:
+            if (
+                torch_api.traits_of(op).introduces_tensor
+                and self._uses_numpy
+                and self._has_read_varying
+            ):
                 varying, is_hidden = sources, True
         elif self._in_backward:
             self._has_read_varying = False
