@@ -67,11 +67,11 @@ def test_the_interpreter_exits_during_calls():
 
 @pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_ctrl_c_is_a_keyboard_interrupt(run):
-    armed = []
+    armed = functools.cache(list)  # Hidden from the scan, or arming it would start a new trial run.
 
     def fn(x):
-        if armed:
-            signal.raise_signal(armed.pop())
+        if armed():
+            signal.raise_signal(armed().pop())
         return x + 1
 
     f, x = run(torch2jax(fn, on_error="nan")), normal(3)
@@ -79,7 +79,7 @@ def test_ctrl_c_is_a_keyboard_interrupt(run):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            armed.append(signal.SIGINT)
+            armed().append(signal.SIGINT)
             f(x).block_until_ready()
     finally:
         signal.signal(signal.SIGINT, before)
