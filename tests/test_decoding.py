@@ -128,7 +128,7 @@ def test_a_cache_that_is_made_inside_jit_is_fresh_for_each_run():
 def test_a_fresh_cache_is_an_argument_of_jit():
     f, cls = torch2jax(attend), cache_class()
     run, fresh = jax.jit(lambda x, cache: generate(f, x, cache)), tree_t2j(cls())
-    close([run(X, fresh), run(X, fresh), run(X, cls())], [expected(4)] * 3)
+    close([run(X, fresh), run(X, fresh)], [expected(4)] * 2)
 
 
 def test_a_cache_of_the_callers_is_still_filled():

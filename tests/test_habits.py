@@ -166,3 +166,18 @@ def test_interrupts_at_any_moment_of_a_trial_run():
         print(torch.allclose(torch.tensor(f(jax.numpy.ones(4)).tolist()), net(torch.ones(4))))
     """)
     assert done.stdout == "True\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.GRU(2, 3, 2),
+        lambda: torch.nn.LSTM(2, 4, batch_first=True, bidirectional=True, proj_size=3),
+        lambda: torch.nn.RNN(2, 3, nonlinearity="relu"),
+    ],
+)
+def test_a_recurrent_layer_is_traced_from_one_step(make):
+    net, x = make(), np.sin(np.arange(40, dtype=np.float32)).reshape(5, 4, 2)
+    close([torch2jax(net)(x), torch2jax(net)(x[0])], [net(tensor(x)), net(tensor(x[0]))])
+    long = jax.eval_shape(torch2jax(net), jax.ShapeDtypeStruct((10**5, 10**5, 2), "float32"))
+    assert long[0].shape[:2] == (10**5, 10**5)

@@ -13,11 +13,12 @@ nb::object Call(PyObject* pair) {
   return nb::none();
 }
 
-bool DictHolds(PyObject* dict, PyObject* values) {
-  if (PyDict_Size(dict) != PyTuple_Size(values)) return false;
-  PyObject* value;
-  for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, nullptr, &value); ++i) {
-    if (value != PyTuple_GetItem(values, i)) return false;
+bool DictHolds(PyObject* dict, PyObject* entries) {
+  if (2 * PyDict_Size(dict) != PyTuple_Size(entries)) return false;
+  PyObject *key, *value;
+  for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, &value); i += 2) {
+    if (key != PyTuple_GetItem(entries, i) || value != PyTuple_GetItem(entries, i + 1))
+      return false;
   }
   return true;
 }
@@ -46,7 +47,12 @@ nb::tuple Read(nb::tuple probes) {
     } else if (PyList_Check(probe.ptr())) {
       readings.append(nb::steal(PyList_AsTuple(probe.ptr())));
     } else {
-      readings.append(nb::tuple(nb::borrow<nb::dict>(probe).values()));
+      nb::list entries;
+      for (auto [key, value] : nb::borrow<nb::dict>(probe)) {
+        entries.append(key);
+        entries.append(value);
+      }
+      readings.append(nb::tuple(entries));
     }
   }
   return nb::tuple(readings);

@@ -7,7 +7,8 @@
 namespace torch2jax::watch {
 
 // A probe is a dict, a list, or a pair `(function, argument)`. Its reading is a tuple of the dict's
-// values or the list's items, or what the function returns: None if it raises.
+// keys and values by turns, or of the list's items, or what the function returns: None if it
+// raises.
 nanobind::tuple Read(nanobind::tuple probes);
 
 // Whether each probe would give the very objects of its reading again. Both are tuples.

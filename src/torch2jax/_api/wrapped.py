@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import re
 import sys
 import threading
@@ -24,6 +25,7 @@ from .specialisation import Specialisation
 from .updated_arguments import note_use, with_stand_ins
 
 _MAX_SPECIALISATIONS = 256
+_is_weakly_typed = operator.attrgetter("weak_type")
 
 
 def name_of(fn: Any) -> str:
@@ -88,6 +90,8 @@ class Wrapped:
         except TypeError:
             arrays = self._converted(arrays, structure)
             avals = tuple(map(jax.typeof, arrays))
+        if any(map(_is_weakly_typed, avals)):  # torch has no such types, so they need no trial.
+            avals = tuple(a.update(weak_type=False) if _is_weakly_typed(a) else a for a in avals)
         if np.ndarray in map(type, arrays):
             self._check_integers(arrays, avals, structure)
         identity = (

@@ -143,8 +143,9 @@ def concrete(value: Any) -> Any:
     return core.to_concrete_value(value)
 
 
-def is_reference(aval: Any) -> bool:
-    return isinstance(aval, AbstractRef)
+def is_reference(value: Any) -> bool:
+    """Whether `value` is a `jax.Ref`, or the type of one."""
+    return isinstance(value, AbstractRef | (core.Ref if hasattr(core, "Ref") else core.ArrayRef))  # type: ignore[attr-defined]
 
 
 def is_on_cpu(array: Any) -> bool:

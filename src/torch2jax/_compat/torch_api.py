@@ -19,6 +19,7 @@ from .thread_state import ThreadState
 _C: Any = torch._C
 aten: Any = torch.ops.aten
 
+DEVICE_QUERY = torch.ops.prim.device.default  # How C++ asks a fake tensor for its device.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 dispatch_mode_stack = _python_dispatch._get_current_dispatch_mode_stack

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .. import _core
 from .._base import trees
 from .._base.trees import SCALARS, Attribute
 from .._compat import torch_api
@@ -26,12 +27,13 @@ _UNCALLED = {"__init__", "__new__", "__init_subclass__", "__repr__", "__str__", 
 class Node:
     """One object that was found, with what it held at that time."""
 
-    __slots__ = ("contents", "key", "links", "named", "parent", "value")
+    __slots__ = ("contents", "key", "links", "named", "parent", "token", "value")
 
     def __init__(self, value: Any, parent: "Node | None", key: Any, named: bool) -> None:
         self.value, self.parent, self.key = value, parent, key
         self.named = named  # Reachable code spells out the way to it. See `ClosureScan`.
         self.contents = holders.NOTHING
+        self.token: bytes | None = None  # Its part in the digest.
         self.links: list[Any] = []  # What it leads to without holding: its class, or its variables.
 
     def root(self) -> "Node":
@@ -117,18 +119,38 @@ class ClosureScan:
         self._modules: list[Node] = []
         self._unnamed: list[tuple[Node, Any, Any]] = []
         self._named = True
+        # Most objects have a probe, by which the library tells at once that they are unchanged.
+        self._probed: list[Node] = []
+        self._probes: list[Any] = []
+        self._readings: list[Any] = []
+        self._unprobed: list[Node] = []
         with torch_api.without_function_modes():
             for label, root in roots.items():
                 self._add(root, None, label)
             self._drain()
-            self._named = False
+            self.named, self._named = list(self.nodes.values()), False
             while self._unnamed or self._pending:
                 self._add_the_rest()
                 self._drain()
 
     def of_type(self, cls: Any, only_named: bool = False) -> list[Any]:
-        nodes = (node for node in self.nodes.values() if node.named or not only_named)
+        nodes = self.named if only_named else self.nodes.values()
         return [node.value for node in nodes if issubclass(type(node.value), cls)]
+
+    def changes(self) -> list[Change]:
+        """How the objects differ from what they held when they were found."""
+        suspects, unchanged = list(self._unprobed), _core.watched_unchanged
+        if not unchanged(tuple(self._probes), tuple(self._readings)):
+            entries = zip(self._probed, self._probes, self._readings, strict=True)
+            suspects += [node for node, probe, old in entries if not unchanged((probe,), (old,))]
+        with torch_api.without_function_modes():
+            return [c for n in suspects for c in changes(n, n.contents, holders.read(n.value))]
+
+    def is_current_for(self, roots: dict[str, Any]) -> bool:
+        """Whether a new scan from these roots would find the same."""
+        if roots.keys() != self.roots.keys():
+            return False
+        return all(map(holders.same, roots.values(), self.roots.values())) and not self.changes()
 
     def _add(self, value: Any, parent: Node | None, key: Any) -> None:
         if type(value) in SCALARS or id(value) in self.nodes or value is ABSENT:
@@ -158,6 +180,12 @@ class ClosureScan:
             if self._array_bytes + value.nbytes > _ARRAY_BYTES:
                 return
             self._array_bytes += value.nbytes
+        if (probe := holders.probe_for(value)) is None:
+            self._unprobed.append(node)
+        else:
+            self._probed.append(node)
+            self._probes.append(probe)
+            self._readings += _core.read_watched((probe,))
         keys, values = node.contents = holders.read(value)
         if cls is types.FunctionType:
             self._visit_function(node)
@@ -206,11 +234,12 @@ class ClosureScan:
         for name, cell in cells:
             self._link(node, cell, name)
         names = sorted({name for code in code_objects(function) for name in code.co_names})
+        is_installed = holders.is_installed(function.__globals__)
         for name in names:
             # A name that is not defined yet matters too, but most of those are attributes.
             if name in function.__globals__:
                 self._link(node, self._variable(function.__globals__, name), name)
-            else:
+            elif not is_installed:
                 self._unnamed.append((node, name, self._variable(function.__globals__, name)))
                 if name in sys.modules:  # It may be imported inside the function.
                     self._unnamed.append((node, name, sys.modules[name]))
@@ -225,7 +254,7 @@ class ClosureScan:
     def _follow_module(self, node: Node, names: Iterable[str]) -> None:
         namespace = _namespace(node.value)
         # What an installed package keeps in its globals may differ between the ranks of a job.
-        is_installed = "-packages" in str(namespace.get("__file__"))
+        is_installed = holders.is_installed(namespace)
         for name in names:
             if name in namespace and not name.startswith("__"):
                 variable, label = self._variable(namespace, name), f"{namespace['__name__']}.{name}"

@@ -25,9 +25,12 @@ _SAMPLE_SIZE = 1024
 def digest(closure: ClosureScan) -> str:
     result = hashlib.sha256(repr([_constant(root) for root in closure.roots.values()]).encode())
     with torch_api.without_function_modes():
-        for node in closure.nodes.values():
-            if node.named:
-                result.update(_token(node, closure.names))
+        for node in closure.named:
+            # A scan is reused only while its objects are unchanged, but it does not hold arrays'
+            # data.
+            if node.token is None or issubclass(type(node.value), Tensor | np.ndarray):
+                node.token = _token(node, closure.names)
+            result.update(node.token)
     return result.hexdigest()
 
 

@@ -15,7 +15,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,8 @@ _OPEN_MODULES = (
     *("torch.nn", "torch.optim", "torch.distributions", "torch.amp", "torch.ao"),
     *("collections", "argparse", "weakref", "_weakrefset"),
 )
+READ_CELL = vars(types.CellType)["cell_contents"].__get__
+_NEVER_CHANGES: list[Any] = []
 _CONTAINERS = (dict, list, set, collections.deque)
 
 
@@ -66,10 +68,23 @@ def same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and type(a) in SCALARS and a == b)
 
 
+def is_installed(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a module that pip has installed."""
+    return "-packages" in str(namespace.get("__file__"))
+
+
+_without_slots: weakref.WeakSet[type] = weakref.WeakSet()
+
+
 def _slots(cls: type) -> dict[str, Any]:
+    if cls in _without_slots:
+        return {}
     bases = [base for base in cls.__mro__ if "__slots__" in vars(base) and _is_open(cls)]
     members = (item for base in bases for item in vars(base).items())
-    return {name: m for name, m in members if type(m) is types.MemberDescriptorType}
+    slots = {name: m for name, m in members if type(m) is types.MemberDescriptorType}
+    if not slots:
+        _without_slots.add(cls)
+    return slots
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
@@ -99,8 +114,26 @@ def read(value: Any) -> Contents:
         return Contents(list(value), list(value.values()))
     if cls is list or cls is tuple:
         return Contents(range(len(items := list(value))), items)
+    if cls is Global:
+        return Contents((None,), (value.namespace.get(value.name, ABSENT),))
     entries = [*_items(value, cls), *_attributes(value, cls)]
     return Contents(*zip(*entries, strict=True)) if entries else NOTHING
+
+
+def probe_for(value: Any) -> Any:
+    """What `_core.read_watched` can read to notice any change to `value`. None if it cannot."""
+    cls = type(value)
+    if cls is Global:
+        return value.namespace.get, value.name
+    if cls is types.CellType:
+        return READ_CELL, value
+    if cls is dict or cls is list or (cls is collections.OrderedDict and not vars(value)):
+        return value
+    if cls is tuple or cls is frozenset or issubclass(cls, types.ModuleType):
+        return _NEVER_CHANGES
+    if cls is types.FunctionType or (_base_to_copy(cls) is object and not _slots(cls)):
+        return attributes_of(value)
+    return None
 
 
 def cell_contents(cell: types.CellType) -> list[Any]:
@@ -120,8 +153,6 @@ def _items(value: Any, cls: type) -> list[tuple[Any, Any]]:
     for base in (list, tuple, collections.deque, set, frozenset):
         if issubclass(cls, base):
             return list(enumerate(list(base.__iter__(value))))  # type: ignore[attr-defined]
-    if cls is Global:
-        return [(None, value.namespace.get(value.name, ABSENT))]
     if cls is types.CellType:
         try:
             return [(None, value.cell_contents)]

@@ -14,12 +14,13 @@ import operator
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from .._base import trees
+from .._base.side_table import SideTable
 from .._compat import jax_api, torch_api
 from .._modes import locks
+from .._program.function import Function
 from .._program.signature import Inputs
 from . import holders
 from .closure import Change, ClosureScan, Node, changes, is_in_module
@@ -37,17 +38,17 @@ class Subject:
         self.inputs, self._lent = inputs, lent
         self._fn = function.fn if lent is None else lent
         roots = {function.name: function.fn} if lent is None else lent.roots()
+        has_objects = False  # A scan that is kept must not keep an argument alive.
         for path, value in trees.static_leaves(inputs.structure):
+            has_objects |= type(value) not in trees.SCALARS
             is_deferred = isinstance(value, trees.Deferred)
             roots[function.argument_label(path)] = value.fixed if is_deferred else value
         self._others = OtherThreads(inside_call=jax_api.computations_are_refused())
-        self.closure = ClosureScan(roots | GLOBAL_GENERATORS)
+        self.closure = _scan(function, roots | GLOBAL_GENERATORS, keep=not has_objects)
         self._copies: dict[int, Any] = {}
         self._old: Container[int] = self.closure.nodes
         self._module_nodes = [
-            node
-            for node in self.closure.nodes.values()
-            if is_in_module(node) and node.named and not self.is_lent(node)
+            node for node in self.closure.named if is_in_module(node) and not self.is_lent(node)
         ]
 
     def begin(self, on_copy: bool) -> None:
@@ -101,8 +102,9 @@ class Subject:
         A change to the user's own objects counts only if no other thread can have made it, or if
         it stores a tensor: other threads seldom do, and to miss one of those would cost more.
         """
-        found = [c for node in self.closure.nodes.values() for c in self._changes_in_copy(node)]
-        shared = self._shared_changes()
+        found = [c for identity in self._copies for c in self._changes_in_copy(identity)]
+        lent, shared = self._changes_to_originals()
+        found += lent
         if self._others.may_have_run():
             shared = [c for c in shared if not self._has_copy(c.node) and self.new_tensors(c.new)]
         return found + shared
@@ -129,7 +131,7 @@ class Subject:
         """Puts back the user's own objects. Returns the label of one that had to be left."""
         self.release()
         by_node: dict[Node, list[Change]] = {}
-        for change in self._shared_changes():
+        for change in self._changes_to_originals()[1]:
             by_node.setdefault(change.node, []).append(change)
         alone, left = not self._others.may_have_run(), None
         for node, found in by_node.items():
@@ -145,22 +147,39 @@ class Subject:
     def _has_copy(self, node: Node) -> bool:
         return id(node.value) in self._copies
 
-    def _changes_in_copy(self, node: Node) -> list[Change]:
-        if self._has_copy(node):
-            before = copied_contents(node.contents, self._copies)
-            return changes(node, before, holders.read(self.copy_of(node.value)))
-        return changes(node, node.contents, holders.read(node.value)) if self.is_lent(node) else []
+    def _changes_in_copy(self, identity: int) -> list[Change]:
+        node = self.closure.nodes[identity]
+        before = copied_contents(node.contents, self._copies)
+        return changes(node, before, holders.read(self._copies[identity]))
 
-    def _shared_changes(self) -> list[Change]:
-        """Those to the user's own objects. The function may reach one even if it has a copy."""
-        found = []
-        with torch_api.without_function_modes():
-            for node in self.closure.nodes.values():
-                was_read = type(node.value) is not np.ndarray or node.contents.keys
-                if was_read and not self.is_lent(node):
-                    found += changes(node, node.contents, holders.read(node.value))
-        # To import a module or define a class on first use is no change of state, and must stay.
-        return [c for c in found if not (c.old is holders.ABSENT and holders.is_definition(c.new))]
+    def _changes_to_originals(self) -> tuple[list[Change], list[Change]]:
+        """Those to a module's weightless copy, and those to the user's own objects.
+
+        The function may reach an object of the user's even if that has a copy.
+        """
+        lent, shared = [], []
+        for change in self.closure.changes():
+            if self.is_lent(change.node):
+                lent.append(change)
+            # To import a module or define a class on first use is no change of state, and must
+            # stay.
+            elif not (change.old is holders.ABSENT and holders.is_definition(change.new)):
+                shared.append(change)
+        return lent, shared
+
+
+_latest_scan: SideTable[list[ClosureScan]] = SideTable("scan", lambda _: [])
+
+
+def _scan(function: Function, roots: dict[str, Any], keep: bool) -> ClosureScan:
+    """A library's model reaches many thousands of objects, and is traced again for each shape."""
+    latest = _latest_scan[function]
+    for scan in latest[:]:
+        if scan.is_current_for(roots):
+            return scan
+    scan = ClosureScan(roots)
+    latest[:] = [scan] if keep else []
+    return scan
 
 
 def _reverted(node: Node, found: list[Change]) -> Contents:

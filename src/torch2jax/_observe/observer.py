@@ -19,7 +19,7 @@ from .._devices.routing import Router
 from .._modes import direct_outputs, gpu_generators, higher_order, locks, randomness
 from .._program.observations import Observations
 from .._program.operand import Role
-from . import interrupts
+from . import interrupts, recurrences
 from .arguments import ArgumentRecord
 from .closure import ClosureScan
 from .digest import sample
@@ -344,6 +344,8 @@ class _Operators(randomness.TransparentMode):
         self._observer = observer
 
     def dispatch(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if op is torch_api.DEVICE_QUERY and torch_api.is_fake(args[0]):  # Most operators are these.
+            return args[0].fake_device
         if self._observer._paused:
             return self._observer.on_own_operator(op, args, kwargs)
         with torch_api.without_function_modes():
@@ -361,4 +363,9 @@ class _Functions(TorchFunctionMode):
         if not self._observer._paused:
             interrupts.deliver()
             self._observer.on_function(func, args, kwargs or {})
+            if (steps := recurrences.steps_in(func, args)) > 1:
+                before = self._observer._operators
+                result = recurrences.run_one_step(func, args)
+                self._observer._operators += (self._observer._operators - before) * steps
+                return result
         return func(*args, **(kwargs or {}))

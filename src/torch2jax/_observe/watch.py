@@ -18,7 +18,6 @@ from .isolation import Subject
 Place = tuple[Any, Any]
 _LONGEST_WATCHED = 4096  # Of a longer container, only the length is watched.
 _FIRST_OF_A_DEQUE = 64  # Its items must be looked up one by one.
-_READ_CELL = vars(types.CellType)["cell_contents"].__get__
 
 
 def place_of(node: Node, key: Any) -> Place:
@@ -36,8 +35,8 @@ class Watch:
         self._ignored, self._partly_ignored = ignored, {identity for identity, _ in ignored}
         self._entries: list[tuple[Node, Any]] = []  # For each probe, its object and its key.
         probes = []
-        for node in subject.closure.nodes.values():
-            if node.named and not subject.is_lent(node):
+        for node in subject.closure.named:
+            if not subject.is_lent(node):
                 for key, probe in self._probes(node):
                     self._entries.append((node, key))
                     probes.append(probe)
@@ -60,11 +59,14 @@ class Watch:
                     found.append((node, key, old))
             elif len(old) != len(new):
                 found.append((node, None, None))
+            elif isinstance(probe, list):
+                items = enumerate(zip(old, new, strict=True))
+                found += [(node, i, a) for i, (a, b) in items if not holders.same(a, b)]
             else:
-                keys = list(dict.keys(probe)) if isinstance(probe, dict) else range(len(old))
-                named = map(Attribute, keys) if probe is not node.value else keys
-                entries = zip(named, old, new, strict=False)
-                found += [(node, k, a) for k, a, b in entries if not holders.same(a, b)]
+                for i in range(0, len(old), 2):  # Keys and values come by turns.
+                    if not all(map(holders.same, old[i : i + 2], new[i : i + 2])):
+                        name = old[i] if probe is node.value else Attribute(old[i])
+                        found.append((node, name, old[i + 1]))
         return found
 
     def _probes(self, node: Node) -> Iterator[tuple[Any, Any]]:
@@ -73,10 +75,12 @@ class Watch:
         if place_of(node, None) in self._ignored:
             return
         if cls is Global:
-            if not isinstance(node.contents.values[0], types.ModuleType):
+            # An installed package's functions are not redefined, and there are thousands of them.
+            is_code = holders.is_definition(node.contents.values[0])
+            if not (is_code and holders.is_installed(value.namespace)):
                 yield None, (value.namespace.get, value.name)
         elif cls is types.CellType:
-            yield None, (_READ_CELL, value)
+            yield None, (holders.READ_CELL, value)
         elif issubclass(cls, dict | list) and len(node.contents.keys) > _LONGEST_WATCHED:
             yield None, ((dict if issubclass(cls, dict) else list).__len__, value)
         elif issubclass(cls, dict) and id(value) in self._partly_ignored:

@@ -74,6 +74,9 @@ def describe_inputs(
 ) -> Inputs:
     """With `out_specs` the types are those of one shard. Otherwise they are the whole call's."""
     x64 = jax_api.x64_enabled()
+    for path, value in trees.static_leaves(structure):
+        if jax_api.is_reference(value):
+            raise _not_an_array(f"{function.name}: {function.argument_label(path)}")
     operands, row_count = [], None
     for i, (path, aval) in enumerate(zip(trees.paths(structure), avals, strict=True)):
         label, shape = function.argument_label(path), aval.shape
@@ -98,12 +101,16 @@ def describe_inputs(
     return Inputs(function, structure, tuple(operands), x64)
 
 
+def _not_an_array(label: str) -> TypeError:
+    return TypeError(
+        f"{label} is a jax.Ref, which torch cannot write to. Pass its value, ref[...], and assign "
+        "the result to it."
+    )
+
+
 def _require_plain_array(aval: Any, label: str) -> None:
     if jax_api.is_reference(aval):
-        raise TypeError(
-            f"{label} is a jax.Ref, which torch cannot write to. Pass its value, ref[...], and "
-            "assign the result to it."
-        )
+        raise _not_an_array(label)
     if not all(type(size) is int for size in aval.shape):
         raise TypeError(
             f"{label} has the symbolic shape {aval.shape}, but torch code is traced for one shape "

@@ -55,7 +55,13 @@ def run_trial(
 
     def without_data(on_copy: bool) -> Findings:
         shapes = [(operand.type.shape, operand.torch_dtype) for operand in inputs.arguments]
-        make = lambda: ([fakes.empty(*shape, device) for shape in shapes], set[int]())  # noqa: E731
+
+        def make() -> tuple[list[Tensor], set[int]]:
+            tensors = [fakes.empty(*shape, device) for shape in shapes]
+            for i in inputs.parameters:  # It is quicker here than in `mark_parameters`.
+                tensors[i].requires_grad_()
+            return tensors, set()
+
         with fake_tensors.errors_unlogged():
             return _trial(subject, device, make, fakes, on_copy)
 
@@ -143,6 +149,7 @@ def _trial(
             if seen.changes_closure or seen.written_closed_over or subject.may_have_drawn():
                 seen = _with_second_run(seen, run_once, history)
             subject.release()
+            undo.close()  # It holds the tensors that it restores.
             kept = frozenset(index for index, storage in memory if storage() is not None)
         finally:
             left = subject.undo(lambda tensor: any(o.is_derived(tensor) for o in observers))
