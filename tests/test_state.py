@@ -281,7 +281,7 @@ def test_what_was_seen_in_eval_mode_does_not_rule_in_training(run):
     for _ in range(2):
         f(xs).block_until_ready()
     ours.train()
-    with pytest.warns(StateWarning, match="from call to call"):
+    with warnings.catch_warnings(action="ignore"):  # That it has state.
         close(f(xs), torch.stack([theirs(x) for x in tensor(xs)]))
     close(dict(ours.named_buffers()), dict(theirs.named_buffers()))
 

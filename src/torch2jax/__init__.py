@@ -10,6 +10,7 @@ from . import _format1
 from . import errors as errors
 
 if _typing.TYPE_CHECKING:
+    from ._api.explain.run import explain
     from ._api.jax2torch import jax2torch
     from ._api.peer_names import (
         Size,
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "torch2jax": "_api.wrap",
     "jax2torch": "_api.jax2torch",
+    "explain": "_api.explain.run",
     "wrap_module": "_modules.wrap",
     "write_back": "_modules.weights",
     "j2t": "_base.convert",
@@ -51,6 +53,7 @@ __all__ = [
     "compile_and_import_module",
     "dtype_j2t",
     "dtype_t2j",
+    "explain",
     "j2t",
     "jax2torch",
     "t2j",

@@ -194,7 +194,7 @@ def split(
         return Node(_build_sequence, cls, range(len(value))), value
     if cls is dict:
         return Node(_build_dict, cls, tuple(value)), list(value.values())
-    if cls in SCALARS or isinstance(value, (*_OPAQUE, Deferred)):
+    if cls in SCALARS or isinstance(value, (*_OPAQUE, Deferred)) or jax_api.is_reference(value):
         return None
     taught_object = cls in taught_to_jax and not (every_object or is_data_class(cls))
     if taught_object and not holds(value, (native, np.ndarray)):

@@ -145,7 +145,7 @@ def concrete(value: Any) -> Any:
 
 def is_reference(value: Any) -> bool:
     """Whether `value` is a `jax.Ref`, or the type of one."""
-    return isinstance(value, AbstractRef | (core.Ref if hasattr(core, "Ref") else core.ArrayRef))  # type: ignore[attr-defined]
+    return isinstance(value, AbstractRef | core.Ref)
 
 
 def is_on_cpu(array: Any) -> bool:
@@ -155,7 +155,7 @@ def is_on_cpu(array: Any) -> bool:
 def outermost_trace() -> Any:
     """The transformation that was entered first, or None outside all of them."""
     outermost, trace = None, core.trace_ctx.trace
-    while trace is not None and trace is not core.eval_trace:
+    while trace is not None and not isinstance(trace, core.EvalTrace):
         outermost, trace = trace, getattr(trace, "parent_trace", None)
     return outermost
 
@@ -165,7 +165,7 @@ def is_eager() -> bool:
     trace = core.trace_ctx.trace
     while isinstance(trace, ad.JVPTrace | ad.LinearizeTrace | batching.BatchTrace):
         trace = trace.parent_trace
-    return trace is core.eval_trace
+    return isinstance(trace, core.EvalTrace)
 
 
 def is_node_class(cls: type) -> bool:

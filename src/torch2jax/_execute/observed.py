@@ -46,12 +46,12 @@ def run_observed(
                 )
         known.record(seen, subject, observer.own_places)
     # Only a second call shows whether what the first one changed matters.
-    has_state = seen.changes_closure or seen.written_closed_over
+    has_state = bool(seen.changed)
     if has_state and known.history.runs == 1:
         known.observe_next_call = True
     else:
         known.history = History()
-    return REPEAT if _must_repeat(signature, context, bool(has_state)) else result
+    return REPEAT if _must_repeat(signature, context, has_state) else result
 
 
 def _must_repeat(signature: Signature, context: RunContext, has_state: bool) -> bool:

@@ -10,6 +10,7 @@ from .._observe.learned import learned
 from .._program.signature import Signature
 from .._program.task import Task
 from ..errors import PerformanceWarning
+from . import call_log
 from .autograd import tapes
 from .statistics import Recomputation, of_task
 
@@ -55,6 +56,7 @@ class Attempt:
 
 def note_recomputation(task: Task, cause: Recomputation) -> None:
     of_task[task].recomputations[cause] += 1
+    call_log.note_recomputation(cause)
     learned[task.signature].note_recomputation()
     if cause is Recomputation.EVICTED:
         function = task.signature.function

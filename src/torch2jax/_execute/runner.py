@@ -20,7 +20,7 @@ from .._modes.direct_outputs import DirectOutputs
 from .._observe.learned import learned
 from .._program.task import Task
 from ..errors import ContractError
-from . import borrowed, failures, fast_path, in_place, interrupts
+from . import borrowed, call_log, failures, fast_path, in_place, interrupts
 from .autograd import tapes
 from .context import RunContext
 from .results import check_result, flatten_result, unseen_write
@@ -47,9 +47,17 @@ class Runner:
         if not self.task.replay:  # That has its forward call's graph, whatever has changed since.
             self._learned.closure_changed()
             self._learned.note_device("cpu" if frame.on_cpu else "cuda")
+        queue = Queue("cpu" if frame.on_cpu else "cuda", frame.ordinal, frame.stream)
+        if call_log.open_logs:
+            with call_log.entry(self.task, queue.device, took_lock=self._lock(queue) is not None):
+                self._serve(frame, queue)
+        else:
+            self._serve(frame, queue)
+            self._offer_fast_path(queue)
+
+    def _serve(self, frame: _core.Frame, queue: Queue) -> None:
         inputs = frame.inputs()
         frame.handles = [weakref.ref(t.untyped_storage()) for t in inputs]
-        queue = Queue("cpu" if frame.on_cpu else "cuda", frame.ordinal, frame.stream)
         operands = list(inputs)
         if not frame.on_cpu:
             self._check_cuda_graphs(frame)
@@ -68,7 +76,6 @@ class Runner:
             in_place.settle(self.task, inputs, outputs)
         if not frame.store(outputs):
             self._store(frame, outputs, check=False)
-        self._offer_fast_path(queue)
 
     def resume(self, frame: _core.Frame, unfinished: tuple[tuple[Tensor, ...], Any, bool]) -> None:
         """Finishes a call whose fast path has run, but could not store what it returned."""

@@ -30,6 +30,7 @@ class History:
         self._origins: dict[int, int] = {}
         self._first: tuple[int, dict[str, int]] | None = None  # Its results, and what it left.
         self.carried: str | None = None  # The label of some state that one call hands to the next.
+        self.latest_changes: tuple[str, ...] = ()
         self.is_erratic = False  # Two runs differed, though neither was seen to change anything.
         self.stores_arguments = False  # A run has left floating-point values from its data.
 
@@ -78,6 +79,7 @@ class History:
             # A number cannot be traced back, so it may have come from the data.
             if read_data and _has_numbers(subject, change.new):
                 self.carried = self.carried or change.label
+        self.latest_changes = tuple(left)
         stored = [*written, *(t for change in changes for t in subject.new_tensors(change.new))]
         self.stores_arguments |= any(
             t.is_floating_point() and torch_api.storage_id(t) in self.from_arguments for t in stored

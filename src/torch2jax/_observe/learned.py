@@ -127,6 +127,8 @@ class Learned:
     def note_recomputation(self) -> None:
         """A derivative has found no graph, and is about to run the function again."""
         self.note_transformation("recomputation")
+        if self.observe_next_call:  # This run will show whether the first one left any state.
+            self.observe_again()
         if self.watch is not None and (differences := self.watch.differences()):
             node, key, _ = differences[0]
             contract.warn_of_changed_closure(self._signature.function, node.label(key))

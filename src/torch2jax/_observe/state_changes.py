@@ -28,7 +28,7 @@ def describe_changes(
     )
     reset = [c.label for c in changes if subject.is_lent(c.node)]
     fields = {
-        "changes_closure": bool(changes),
+        "changed": history.latest_changes,
         "rebinds_state": rebinds,
         "stores_tensors": bool(stored),
         "carried_state": history.carried,

@@ -24,7 +24,7 @@ class Observations:
     generators: frozenset[int] = frozenset()  # The ids of `torch.Generator`s.
     rebinds_state: bool = False  # It replaces values that others see, if only while it runs.
     stores_tensors: bool = False  # It leaves tensors of its own there.
-    changes_closure: bool = False  # In any way, a cache that is filled on first use included.
+    changed: tuple[str, ...] = ()  # The labels of all that it changes, a cache included.
 
     # State that JAX cannot see. Each string is a label for a warning, such as "net.cache".
     carried_state: str | None = None  # One call changes this, and that can affect the next.

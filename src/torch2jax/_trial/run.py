@@ -146,7 +146,7 @@ def _trial(
             found = run_once()
             seen = found.observations
             assert seen is not None
-            if seen.changes_closure or seen.written_closed_over or subject.may_have_drawn():
+            if seen.changed or subject.may_have_drawn():
                 seen = _with_second_run(seen, run_once, history)
             subject.release()
             undo.close()  # It holds the tensors that it restores.

@@ -1,0 +1,1 @@
+"""`explain`: a report on each torch call in a JAX function."""

@@ -1,0 +1,227 @@
+"""Puts into words how one function's calls ran, and what would make them faster."""
+
+import collections
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..._execute.autograd.tapes import BUDGET_VARIABLE
+from ..._execute.call_log import LoggedCall
+from ..._execute.statistics import Method, Recomputation, mappings_of, of_task
+from ..._fusion.outcomes import outcomes_of
+from ..._observe.learned import learned
+from ..._program.operand import Role
+from ..._program.program import Program
+from ..._program.signature import Signature
+from .report import CallReport, Finding
+
+# A call that is quicker than this spends much of its time outside torch's kernels.
+_SMALL_CALL_SECONDS = 1e-3
+_MORE_MEMORY = f"Set {BUDGET_VARIABLE} to more bytes, or choose what to repeat with jax.checkpoint."
+_RECOMPUTATION_REMEDIES = {
+    Recomputation.EVICTED: _MORE_MEMORY,
+    Recomputation.SWITCHED_OFF: _MORE_MEMORY,
+    Recomputation.OUT_OF_MEMORY: "Use a smaller batch, or jax.checkpoint.",
+    Recomputation.GONE: "Call each pullback once, or vmap it over the cotangents.",
+    Recomputation.REARRANGED: "Give the arguments and the cotangents the same order and sharding.",
+    Recomputation.NOT_KEPT: "Use torch.autograd.grad(create_graph=True) in place of torch.func.",
+}
+
+
+def report_on(
+    signature: Signature, programs: set[Program], calls: Sequence[LoggedCall]
+) -> CallReport | None:
+    """`programs` were in the jaxpr, and `calls` were made. None if JAX dropped them all."""
+    findings = [*_fusion(signature, programs), *_calls(signature, calls)]
+    if not findings:
+        return None
+    if calls:
+        # Equal signatures share their runners, and so what is learnt about them.
+        signature = calls[0].task.signature
+        findings += [*_vmap(calls), *_copies(signature, calls), _lock(signature, calls)]
+        findings += [*_replicas(signature, calls), *_backward(calls)]
+    findings += _state(signature)
+    return CallReport(signature.function.name, _arguments(signature), tuple(findings))
+
+
+def _arguments(signature: Signature) -> str:
+    inputs = signature.inputs
+    own = [inputs.operands[i].type for i in inputs.indices(Role.ARGUMENT)]
+    parts = [f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in own]
+    weights = len(inputs.arguments) - len(own)
+    return _some([f"{weights} weights", *parts] if weights else parts)
+
+
+def _fusion(signature: Signature, programs: set[Program]) -> Iterator[Finding]:
+    found = {
+        t.program.describe(): o for t, o in outcomes_of(signature).items() if t.program in programs
+    }
+    for name, outcome in found.items():
+        if outcome.obstacle:
+            remedy = "Change that, so that it can be traced without data, or leave out fuse=."
+            yield Finding("runs", f"{name} is not fused. {outcome.obstacle}.", remedy)
+        elif outcome.in_torch:
+            text = (
+                f"{name} is fused, but these operators stay in torch, in "
+                f"{_count(outcome.torch_calls, 'call')}: {', '.join(outcome.in_torch)}."
+            )
+            yield Finding("runs", text, "Write them with other operators, if their cost matters.")
+        else:
+            yield Finding("runs", f"{name} is fused, with no operator left in torch.")
+
+
+def _calls(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Finding]:
+    by_name = collections.defaultdict(list)
+    for call in calls:
+        by_name[call.task.program.describe()].append(call)
+    for name, made in by_name.items():
+        seconds = statistics.median(call.seconds for call in made)
+        devices = ", ".join(sorted({str(call.device) for call in made}))
+        times = _count(len(made), "time")
+        text = f"{name} is called {times} on {devices}, for {seconds * 1e3:,.2f} ms each."
+        remedy = ""
+        if (
+            len(made) >= 10
+            and seconds < _SMALL_CALL_SECONDS
+            and not signature.function.options.fuse
+        ):
+            remedy = "Many small calls are faster with fuse=True."
+        yield Finding("runs", text, remedy)
+    if observed := sum(call.was_observed for call in calls):
+        text = f"{_count(observed, 'call')} ran under observation, which is slow."
+        yield Finding("runs", text, "That ends once its closure stops changing. Run it again.")
+
+
+def _vmap(calls: Sequence[LoggedCall]) -> Iterator[Finding]:
+    tasks = dict.fromkeys(call.task for call in calls)
+    mappings = dict.fromkeys(item for task in tasks for item in mappings_of(task).items())
+    for what, mapping in mappings:
+        subject = "The rows are" if what == "rows" else "The derivative's vectors are"
+        if mapping.method is Method.LOOPED:
+            remedy = mapping.remedy or "If the function can take a whole batch, call it on one."
+            yield Finding("vmap", f"{subject} looped over, because {mapping.reason}.", remedy)
+        else:
+            yield Finding("vmap", f"{subject} {mapping.method.value}.")
+
+
+def _copies(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Finding]:
+    inputs, known = signature.inputs, learned[signature]
+    seen = known.observations
+    forward = [call.task for call in calls if not call.task.replay]
+    in_place = {i for i, _ in signature.updated_in_place if known.policy.write_in_place}
+    in_place = {i for i in in_place if all(i in dict(task.aliases) for task in forward)}
+    copied = set(known.copied_inputs) - in_place
+    kept = copied & seen.kept_inputs if seen else set()
+    written = (copied & seen.written_inputs if seen else set()) - kept
+    groups = [
+        (in_place, "updated in place, with no copy unless the old value is still needed", ""),
+        (kept, "copied, because the function keeps it", "Keep a clone of only what is needed."),
+        (
+            written,
+            "copied, because the function writes to it",
+            "Use the out-of-place operator, or return it so that a plain call updates it in place.",
+        ),
+        (
+            copied - kept - written,
+            "copied, in case a path that was not seen writes to it",
+            "Make it a frozen parameter if it never changes, or leave out output_shapes.",
+        ),
+        (
+            set(inputs.casts),
+            "cast to the dtype that torch sees",
+            "If it is large, pass an example tensor of the array's own dtype.",
+        ),
+    ]
+    for indices, what, remedy in groups:
+        if indices:
+            operands = [inputs.operands[i] for i in sorted(indices)]
+            size = _bytes(sum(operand.type.nbytes for operand in operands))
+            yield Finding("copies", f"{_some(o.label for o in operands)} ({size}): {what}.", remedy)
+    if not (copied or inputs.casts):
+        yield Finding("copies", "No input is copied.")
+
+
+def _lock(signature: Signature, calls: Sequence[LoggedCall]) -> Finding:
+    if not any(call.took_lock and not call.was_observed for call in calls):
+        return Finding("lock", "None, so calls on several devices overlap.")
+    seen = learned[signature].observations
+    if signature.function.options.lock is not None:
+        reason, remedy = "lock= says so", "Leave out lock=, if the function is thread-safe."
+    elif seen and (seen.rebinds_state or seen.written_closed_over):
+        reason, remedy = "it changes what it closes over", "Use wrap_module, or pass the state in."
+    elif seen and seen.uses_global_generator:
+        reason = "it seeds or rewinds torch's generator"
+        remedy = "Pass rng= in place of seeding, and use jax.checkpoint in place of torch's."
+    elif seen and seen.compiled:
+        reason = "torch.compile changes process-wide state"
+        remedy = "That ends after the first call, unless it is mapped, random or of higher order."
+    else:
+        reason = "another wrapped function changes one of its modules"
+        remedy = "Use wrap_module, which gives each call a copy."
+    return Finding("lock", f"Calls take turns, because {reason}.", remedy)
+
+
+def _replicas(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Finding]:
+    policy = learned[signature].policy
+    for device in dict.fromkeys(call.device for call in calls):
+        if elsewhere := [t for t in policy.closed_over if t.device != device]:
+            size = _bytes(sum(t.numel() * t.itemsize for t in elsewhere))
+            homes = ", ".join(sorted({str(t.device) for t in elsewhere}))
+            tensors = _count(len(elsewhere), "closed-over tensor")
+            text = f"{tensors} ({size}) on {homes}, copied to {device}."
+            yield Finding("replicas", text, "Move them to that device, or use wrap_module.")
+
+
+def _backward(calls: Sequence[LoggedCall]) -> Iterator[Finding]:
+    recording = [call.task for call in calls if call.task.record]
+    if total := sum(of_task[task].bytes_kept for task in recording):
+        text = f"{_bytes(total)} kept for the backward pass, by {_count(len(recording), 'call')}."
+        yield Finding(
+            "backward", text, "jax.checkpoint trades that memory for a second forward pass."
+        )
+    causes = collections.Counter(cause for call in calls for cause in call.recomputations)
+    for cause, count in causes.items():
+        text = f"The forward pass ran again {_count(count, 'time')}, because {cause.value}."
+        remedy = _RECOMPUTATION_REMEDIES.get(cause, "With fuse=True, XLA merges the two passes.")
+        yield Finding("backward", text, remedy)
+
+
+def _state(signature: Signature) -> Iterator[Finding]:
+    seen = learned[signature].observations
+    if seen is None:
+        return
+    findings = []
+    if seen.carried_state:
+        remedy = (
+            "Make it a buffer." if seen.state_is_reset else "Pass it in, and return the new value."
+        )
+        findings.append(
+            Finding("state", f"It carries {seen.carried_state} from call to call.", remedy)
+        )
+    if others := [label for label in seen.changed if label != seen.carried_state]:
+        findings.append(Finding("state", f"It sets {_some(others)}."))
+    if seen.host_generator:
+        text = f"It draws from {seen.host_generator}, which no key seeds."
+        findings.append(Finding("state", text, "Draw with torch, and pass rng=."))
+    if seen.draws and not signature.inputs.is_seeded:
+        findings.append(Finding("state", "It draws from torch's global generator.", "Pass rng=."))
+    if seen.lost_argument_change:
+        text = f"Its change to {seen.lost_argument_change} is lost."
+        findings.append(Finding("state", text, "Return the new value."))
+    reads = f"It reads {_count(len(seen.closed_over), 'closed-over tensor')}, and changes nothing."
+    yield from findings or [Finding("state", reads if seen.closed_over else "It changes nothing.")]
+
+
+def _some(items: Iterable[str], most: int = 4) -> str:
+    items = list(items)
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _bytes(count: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
