@@ -96,5 +96,7 @@ def measure(case: Case, budget: float) -> dict[str, Any]:
     if rivals := [name for name in case.against if name in seconds]:
         rival = min(rivals, key=seconds.__getitem__)
         ratios = [a / b for a, b in zip(rounds[OURS], rounds[rival], strict=True)]
-        row |= {"rival": rival, "ratio": statistics.quantiles(ratios, method="inclusive")}
+        low, _, high = statistics.quantiles(ratios, method="inclusive")
+        # The ratio is of the two times beside it. The rounds' own ratios show its spread.
+        row |= {"rival": rival, "ratio": [low, seconds[OURS] / seconds[rival], high]}
     return row

@@ -34,13 +34,13 @@ def times_table(rows: list[dict[str, Any]]) -> str:
         digits = 3 if median < 0.1 else 2
         return f"**{median:.{digits}f}** ({low:.{digits}f} to {high:.{digits}f}) of {row['rival']}"
 
-    def times(row: dict[str, Any]) -> list[str]:
-        return [duration(row["seconds"][n]) if n in row["seconds"] else "" for n in COLOURS]
+    def cells(row: dict[str, Any]) -> list[str]:
+        seconds = row["seconds"]
+        others = [f"{name} {duration(seconds[name])}" for name in seconds if name != OURS]
+        target = f"{row['target'] or ''}"
+        return [row["title"], duration(seconds[OURS]), ", ".join(others), ratio(row), target]
 
-    return table(
-        ["Work", *COLOURS, "Ratio", "Target"],
-        [[r["title"], *times(r), ratio(r), f"{r['target'] or ''}"] for r in rows],
-    )
+    return table(["Work", OURS, "Others", "Ratio", "Target"], list(map(cells, rows)))
 
 
 def memory_table(rows: dict[str, dict[str, list[float]]]) -> str:
@@ -57,7 +57,7 @@ def memory_table(rows: dict[str, dict[str, list[float]]]) -> str:
 def plot(rows: list[dict[str, Any]], path: Path, title: str) -> None:
     from matplotlib.figure import Figure
 
-    columns = min(3, len(rows))
+    columns = min(4, len(rows))
     lines = -(-len(rows) // columns)
     figure = Figure(figsize=(3.7 * columns, 1.5 * lines + 0.4), layout="constrained")
     figure.suptitle(f"Time per call or step; shorter is better\n{title}", fontsize=10)

@@ -39,13 +39,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {' '.join(CASES)}")
     parser.add_argument("--quick", action="store_true", help="short, with no download or memory")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=15,
+        help="for each case; 10 times that for a pretrained model",
+    )
+    parser.add_argument("--no-memory", action="store_true", help="leave out the table of memory")
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
     args = parser.parse_args()
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"there is no case {min(unknown)!r}")
     names = args.cases or [n for n, case in CASES.items() if not (args.quick and case.download)]
 
-    seconds = {name: 1 if args.quick else 150 if CASES[name].download else 15 for name in names}
+    seconds = {
+        n: 1 if args.quick else args.seconds * (10 if CASES[n].download else 1) for n in names
+    }
     rows = [row for name in names if (row := work("time", name, seconds[name]))]
     device = jax.devices()[0]
     where = f"{os.cpu_count()} CPU cores" if device.platform == "cpu" else device.device_kind
@@ -55,7 +64,7 @@ def main() -> None:
     )
     print(f"\n{machine}\n\n{report.times_table(rows)}\n", flush=True)
 
-    if not args.quick and device.platform == "cpu" and sys.platform == "linux":
+    if not (args.quick or args.no_memory) and device.platform == "cpu" and sys.platform == "linux":
         peaks = {
             CASES[name].title: {
                 contender: work("memory", name, contender)

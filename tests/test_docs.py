@@ -1,13 +1,14 @@
 """The Python blocks of each page run, in order and in one namespace, and its links resolve."""
 
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("error::torch2jax.errors.StateWarning")]
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,3 +41,12 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readmes_links_can_be_made_absolute(tmp_path):
+    (readme := tmp_path / "README.md").write_text((ROOT / "README.md").read_text())
+    base = "https://example.org/team/project"
+    subprocess.run([ROOT / "scripts/absolute-links", base, "abc", readme], check=True)
+    links = re.findall(r"\]\(([^)]*)\)", readme.read_text())
+    assert all(link.startswith("https://") for link in links)
+    assert {f"{base}/raw/abc/docs/benchmark.png", f"{base}/blob/abc/docs/guide.md"} <= set(links)

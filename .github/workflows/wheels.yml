@@ -14,6 +14,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v5
+      - run: scripts/absolute-links "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" "$GITHUB_SHA"
       - run: pipx run build --sdist
       - uses: actions/upload-artifact@v4
         with:
@@ -35,6 +36,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
+      - run: scripts/absolute-links "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" "$GITHUB_SHA"
       - run: python -m pip install "cibuildwheel>=3"
       - run: python -m cibuildwheel --archs ${{ matrix.arch }} --output-dir wheelhouse
       - if: runner.os == 'Linux'
