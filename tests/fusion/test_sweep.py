@@ -1,7 +1,7 @@
 """torch's own samples of its operators, fused, against torch: values and gradients.
 
 A few operators run by default. `TORCH2JAX_TEST_OPERATORS=all` runs every one, in four dtypes, which
-takes about 20 minutes of one core.
+takes about 25 minutes of one core.
 """
 
 import itertools
@@ -216,7 +216,7 @@ OTHER_DTYPES = [
     pytest.param(op, dtype, id=f"{op.full_name}-{dtype}")
     for dtype in (torch.complex64, torch.bfloat16, torch.int64)
     for op in chosen(dtype)
-    if EVERYTHING
+    if EVERYTHING and (op.name, dtype) != ("matrix_exp", torch.bfloat16)  # torch's own gives NaN.
 ]
 
 

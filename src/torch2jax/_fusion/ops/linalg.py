@@ -256,7 +256,9 @@ def _svd(op: Op, a: Array, full: bool, vectors: bool, *_: Any) -> Any:
 
 
 def _mirrored(lower: Array) -> Array:
-    return jnp.tril(lower) + _adjoint(jnp.tril(lower, -1))
+    """As LAPACK reads a Hermitian matrix: one triangle, and the real part of the diagonal."""
+    rows, columns = positions(lower.shape[-2:], 0), positions(lower.shape[-2:], 1)
+    return jnp.where(rows == columns, lower.real, jnp.where(rows > columns, lower, _adjoint(lower)))
 
 
 @linalg("linalg_pinv.atol_rtol_tensor")
