@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import itertools
 import sys
 import threading
@@ -42,7 +43,9 @@ def interrupted_at(position):
 
     def profile(frame, event, _):
         in_call = jax._src.config.no_execution.value
-        if in_call and event in ("call", "c_return") and next(count) == position:
+        # A generator also has a "call" as it is closed, and Python does not look then.
+        is_start = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if in_call and (is_start or event == "c_return") and next(count) == position:
             fired.append(f"{event} in {frame.f_code.co_qualname}")
             raise KeyboardInterrupt
 

@@ -300,11 +300,12 @@ def test_replicas_are_freed_with_the_wrapper(x, made):
 def test_a_replica_is_freed_with_its_original(x, made):
     held = [torch.ones(4)]
     f = torch2jax(lambda x: x * held[0])
-    for scale in (2.0, 3.0, 4.0):
+    for scale in map(float, range(2, 12)):
         run(0, f, x)
         held[0] = torch.full((4,), scale)
         close(run(0, f, x), scale * x)
-    assert alive(made) <= 2 < len(made)  # The one in use, and that of the tensor which tracing saw.
+    # The latest few observations of the function hold the tensors that they saw.
+    assert len(made) > 10 and alive(made) <= 6
 
 
 # Writes to what the function closes over
