@@ -45,6 +45,7 @@ def run(folder, *commands, env=None):
             log.seek(0)
             output += log.read()
             assert code == 0, output
+        assert not re.search(r"(State|Randomness|Derivative|Performance)Warning", output), output
         return output
 
 

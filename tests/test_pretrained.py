@@ -13,6 +13,7 @@ from torch import nn
 
 from torch2jax import wrap_module, write_back
 
+pytestmark = pytest.mark.filterwarnings("error::torch2jax.errors.StateWarning")
 GPT2, RESNET = "distilbert/distilgpt2", "microsoft/resnet-50"
 STEPS = 2
 

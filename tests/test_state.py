@@ -188,7 +188,8 @@ def test_carried_state_under_a_transformation():
         jax.grad(twice(f(has_side_effect=True)))(X)
 
 
-def test_carried_state_is_noticed_without_a_trial():
+def test_carried_state_is_noticed_without_a_trial(busy_thread):
+    busy_thread(lambda: None)
     f = torch2jax(Scheduler().step, output_shapes=lambda x: x)
     with pytest.warns(StateWarning, match="from call to call"):
         jax.jit(lambda x: f(f(x)))(X).block_until_ready()

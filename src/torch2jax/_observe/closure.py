@@ -27,11 +27,16 @@ _UNCALLED = {"__init__", "__new__", "__init_subclass__", "__repr__", "__str__", 
 class Node:
     """One object that was found, with what it held at that time."""
 
-    __slots__ = ("contents", "key", "links", "named", "parent", "token", "value")
+    __slots__ = ("contents", "in_package", "key", "links", "named", "parent", "token", "value")
 
     def __init__(self, value: Any, parent: "Node | None", key: Any, named: bool) -> None:
         self.value, self.parent, self.key = value, parent, key
         self.named = named  # Reachable code spells out the way to it. See `ClosureScan`.
+        # It was reached through a global of an installed package, and not through the user's
+        # objects.
+        self.in_package: bool = parent is not None and parent.in_package
+        if type(value) is Global:
+            self.in_package = holders.is_installed(value.namespace)
         self.contents = holders.NOTHING
         self.token: bytes | None = None  # Its part in the digest.
         self.links: list[Any] = []  # What it leads to without holding: its class, or its variables.
@@ -102,6 +107,9 @@ class ClosureScan:
     *named* if the code mentions each attribute on the way to them. Only those go into the digest
     and are watched between calls, so that a function which reads `args.scale` does not depend on
     `args.rank`. The rest is found all the same, so a trial run cannot change it unnoticed.
+
+    An installed package's globals can lead to everything in the process, as a logger's or a test
+    runner's do. So from those, only attributes that the code mentions are followed.
     """
 
     def __init__(self, roots: dict[str, Any], skip: Container[int] = (), code: bool = True) -> None:
@@ -145,6 +153,12 @@ class ClosureScan:
             suspects += [node for node, probe, old in entries if not unchanged((probe,), (old,))]
         with torch_api.without_function_modes():
             return [c for n in suspects for c in changes(n, n.contents, holders.read(n.value))]
+
+    def holds_much_memory(self) -> bool:
+        """Whether it has copies of large arrays, or gradients that their owner may want to free."""
+        tensors = (n for n in self.nodes.values() if issubclass(type(n.value), torch.Tensor))
+        has_gradients = any(node.contents.values[-1] is not None for node in tensors)
+        return has_gradients or self._array_bytes > 1 << 20
 
     def is_current_for(self, roots: dict[str, Any]) -> bool:
         """Whether a new scan from these roots would find the same."""
@@ -211,7 +225,7 @@ class ClosureScan:
                 continue
             if type(key) is Attribute and by_name and not self._is_mentioned(key, child):
                 self._waiting[key].append((node, child))
-                if not (issubclass(cls, type) and _is_method(child)):
+                if not (node.in_package or (issubclass(cls, type) and _is_method(child))):
                     self._unnamed.append((node, key, child))
             elif is_bulk and not issubclass(cls, type):
                 self._unnamed.append((node, key, child))
@@ -256,7 +270,10 @@ class ClosureScan:
         # What an installed package keeps in its globals may differ between the ranks of a job.
         is_installed = holders.is_installed(namespace)
         for name in names:
-            if name in namespace and not name.startswith("__"):
+            if name not in namespace or name.startswith("__"):
+                continue
+            # Where one package calls into another module, only that module's data is followed.
+            if not (node.in_package and type(namespace[name]) in (types.FunctionType, type)):
                 variable, label = self._variable(namespace, name), f"{namespace['__name__']}.{name}"
                 if is_installed and type(namespace[name]) not in SCALARS:
                     self._unnamed.append((node, label, variable))

@@ -96,17 +96,23 @@ class Subject:
     def new_tensors(self, value: Any, code: bool = False) -> list[Tensor]:
         return [] if type(value) in trees.SCALARS else self.new_objects(value, code).of_type(Tensor)
 
-    def changes(self) -> list[Change]:
+    def changes(self, is_trial: bool) -> list[Change]:
         """What the function has changed since the record was made.
 
-        A change to the user's own objects counts only if no other thread can have made it, or if
-        it stores a tensor: other threads seldom do, and to miss one of those would cost more.
+        If another thread has run, a change to the user's own objects may be that thread's. In a
+        trial it then counts only if it stores a tensor, and `undo` reports the rest. A real call
+        has no such report, so there it counts if the function's code names the object.
         """
         found = [c for identity in self._copies for c in self._changes_in_copy(identity)]
         lent, shared = self._changes_to_originals()
         found += lent
         if self._others.may_have_run():
-            shared = [c for c in shared if not self._has_copy(c.node) and self.new_tensors(c.new)]
+            shared = [
+                change
+                for change in shared
+                if not (self._has_copy(change.node) or _is_global_generator(change.node))
+                and (self.new_tensors(change.new) or (change.node.named and not is_trial))
+            ]
         return found + shared
 
     def may_have_drawn(self) -> bool:
@@ -139,7 +145,7 @@ class Subject:
             if holders.can_write(node.value) and (alone or any(map(is_ours, stored))):
                 with torch_api.without_function_modes():
                     holders.write(node.value, _reverted(node, found))
-            elif alone or not (self._has_copy(node) or node.key in GLOBAL_GENERATORS):
+            elif alone or not (self._has_copy(node) or _is_global_generator(node)):
                 left = left or (found[0].label if node.named else None)
         self._copies = {}
         return left
@@ -178,8 +184,12 @@ def _scan(function: Function, roots: dict[str, Any], keep: bool) -> ClosureScan:
         if scan.is_current_for(roots):
             return scan
     scan = ClosureScan(roots)
-    latest[:] = [scan] if keep else []
+    latest[:] = [scan] if keep and not scan.holds_much_memory() else []
     return scan
+
+
+def _is_global_generator(node: Node) -> bool:
+    return any(node.value is generator for generator in GLOBAL_GENERATORS.values())
 
 
 def _reverted(node: Node, found: list[Change]) -> Contents:

@@ -135,7 +135,7 @@ class Observer:
         seen.generators = frozenset(map(torch_api.generator_id, self._generators))
         seen.compiled = "compile" in self._features
 
-        changes = subject.changes()
+        changes = subject.changes(is_trial=self._undo is not None)
         returned = ClosureScan({"result": result}, code=False)
         results = returned.of_type(Tensor)
         self._history.end(subject, results, changes, seen.written_closed_over, self._read_data)
