@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.side_table import SideTable
-from .._compat import torch_api
+from .._compat import function_modes, torch_api
 from .._program.function import Function
 from .._program.policy import Policy
 from . import mixing
@@ -67,7 +67,8 @@ class _HabitRouter(Router):
         super().__init__(device, replicas)
         self._habit: _Habit | None = None
         self._known: frozenset[Any] = frozenset()
-        if habit is None or replicas.has_scripts:
+        # It takes torch's refusal to reveal a new tensor, and an outer mode would cure that first.
+        if habit is None or replicas.has_scripts or function_modes.active():
             return
         originals = [reference() for reference in habit.originals]
         with torch_api.without_function_modes():
