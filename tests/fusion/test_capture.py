@@ -200,7 +200,8 @@ def test_a_node_without_a_rule_runs_in_torch():
 
 
 def test_every_rule_names_an_operator():
-    assert all(torch_fx.operator(name) for name in RULES if "::" not in name)
+    removed = {"cholesky"}  # In torch 2.14.
+    assert all(torch_fx.operator(name) for name in RULES.keys() - removed if "::" not in name)
 
 
 def test_emitted_code_lowers_for_every_platform():
