@@ -25,7 +25,7 @@ MEMORY_CASES = ("transformer", "convnet", "finetune", "lora")
 def work(what: str, case: str, argument: Any) -> Any:
     env = os.environ | (memory.ENVIRONMENT if what == "memory" else {})
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"  # The peer needs ninja.
-    if CASES[case].threads:  # `set_num_threads` alone does not reach XLA's threads.
+    if CASES[case].threads:
         env["OMP_NUM_THREADS"] = str(CASES[case].threads)
     print(f"{what}: {case} {argument}", file=sys.stderr, flush=True)
     command = [sys.executable, Path(__file__).with_name("worker.py"), what, case, str(argument)]

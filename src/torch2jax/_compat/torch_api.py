@@ -312,6 +312,14 @@ def lacks_derivative(error: BaseException) -> bool:
 # Modules
 
 
+# Tables of each module that cannot change what a call does, unless another of its tables does too.
+MODULE_BOOKKEEPING = frozenset(
+    name
+    for name in vars(torch.nn.Module())
+    if any(
+        part in name for part in ("state_dict", "non_persistent", "with_kwargs", "always_called")
+    )
+)
 METHODS_THAT_TORCH_CALLS = frozenset(["forward", "backward", "setup_context", "jvp", "vmap"])
 
 

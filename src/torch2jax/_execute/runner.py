@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .. import _core
 from .._base.dtypes import is_inexact, narrowed
-from .._compat import compiler_settings
 from .._devices import routing, streams
 from .._devices.placement import Placement
 from .._modes import locks, randomness
@@ -32,7 +31,6 @@ class Runner:
 
     def __init__(self, task: Task, name: str) -> None:
         self.task, self.name = task, name
-        compiler_settings.note()
         self._signature = task.signature
         self._function = task.signature.function
         self._learned = learned[task.signature]

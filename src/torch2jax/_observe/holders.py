@@ -13,6 +13,7 @@ import operator
 import pickle
 import random
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -96,6 +97,8 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 
 def _is_open(cls: type) -> bool:
+    if issubclass(cls, threading.Thread):  # It changes its own attributes, at any time.
+        return False
     if not in_framework(cls.__module__) or cls.__module__.startswith(_OPEN_MODULES):
         return True
     return issubclass(cls, torch.nn.Module | types.SimpleNamespace | types.FunctionType)

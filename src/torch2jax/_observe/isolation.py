@@ -96,7 +96,7 @@ class Subject:
     def new_tensors(self, value: Any, code: bool = False) -> list[Tensor]:
         return [] if type(value) in trees.SCALARS else self.new_objects(value, code).of_type(Tensor)
 
-    def changes(self, is_trial: bool) -> list[Change]:
+    def changes(self, is_trial: bool = True) -> list[Change]:
         """What the function has changed since the record was made.
 
         If another thread has run, a change to the user's own objects may be that thread's. In a
@@ -111,7 +111,7 @@ class Subject:
                 change
                 for change in shared
                 if not (self._has_copy(change.node) or _is_global_generator(change.node))
-                and (self.new_tensors(change.new) or (change.node.named and not is_trial))
+                and (self.new_tensors(change.new) or (_is_users(change.node) and not is_trial))
             ]
         return found + shared
 
@@ -146,7 +146,8 @@ class Subject:
                 with torch_api.without_function_modes():
                     holders.write(node.value, _reverted(node, found))
             elif alone or not (self._has_copy(node) or _is_global_generator(node)):
-                left = left or (found[0].label if node.named else None)
+                if left is None and (node.named if alone else _is_users(node)):
+                    left = found[0].label
         self._copies = {}
         return left
 
@@ -186,6 +187,11 @@ def _scan(function: Function, roots: dict[str, Any], keep: bool) -> ClosureScan:
     scan = ClosureScan(roots)
     latest[:] = [scan] if keep and not scan.holds_much_memory() else []
     return scan
+
+
+def _is_users(node: Node) -> bool:
+    """An installed package's own bookkeeping is the likeliest thing for its threads to change."""
+    return node.named and not node.in_package
 
 
 def _is_global_generator(node: Node) -> bool:

@@ -50,6 +50,7 @@ class Learned:
         self.bindings = Bindings(signature.function, self._own)
         self.failed_calls = 0  # Those that `on_error="nan"` absorbed.
         self.history = History()  # Of the real calls that were observed.
+        self.has_been_observed = False
         self.observe_next_call = False
         self.transformations: set[str] = set()  # See `note_transformation`.
         self._adopt(self._state(None, None))
@@ -76,6 +77,9 @@ class Learned:
             # A flag has only two states, so each is worth knowing.
             if self._changes[place] >= _CHANGES_BEFORE_VOLATILE and type(old) is not bool:
                 self._volatile.add(place)
+        if any(type(old) is not bool for _, _, old in differences):
+            # Only flags are likely to change back, and old tensors must be let go.
+            self._known = []
         self.observe_again()
         return True
 
@@ -90,10 +94,6 @@ class Learned:
     def watch(self) -> Watch | None:
         """On the closure as it was when the present policy was decided."""
         return self._current.watch
-
-    @property
-    def has_been_observed(self) -> bool:
-        return bool(self._known)
 
     def observe_again(self) -> None:
         self.observe_next_call = False
@@ -115,6 +115,7 @@ class Learned:
             seen = dataclasses.replace(seen, covers_every_path=False)
         contract.check(self._signature.inputs, seen)
         state = self._state(watch, seen)
+        self.has_been_observed = True
         self._known = [*self._known[1 - _KNOWN_STATES :], state]
         self._enter(state)
         self._warn()

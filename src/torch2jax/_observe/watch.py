@@ -9,6 +9,7 @@ import torch
 
 from .. import _core
 from .._base.trees import Attribute
+from .._compat import torch_api
 from . import holders
 from .closure import Node
 from .holders import Global
@@ -73,6 +74,8 @@ class Watch:
         """Pairs of a key, or None for the whole object, and a probe for `_core.read_watched`."""
         value, cls = node.value, type(node.value)
         if place_of(node, None) in self._ignored:
+            return
+        if type(node.key) is Attribute and node.key in torch_api.MODULE_BOOKKEEPING:
             return
         if cls is Global:
             # An installed package's functions are not redefined, and there are thousands of them.

@@ -16,5 +16,5 @@ def _refuse_jet(*_: Any, task: Task) -> Any:
     )
 
 
-jet.jet_rules[torch_call] = _refuse_jet
+jet.jet_rules[torch_call] = _refuse_jet  # type: ignore[assignment]
 jax_api.check_for_nans_under_checkify(torch_call)

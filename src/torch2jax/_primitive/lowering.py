@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._compat import jax_api
+from .._compat import compiler_settings, jax_api
 from .._modes import higher_order, randomness
 from .._observe import fresh_arguments
 from .._observe.learned import learned
@@ -31,6 +31,7 @@ def _lower(ctx: Any, *operands: Any, task: Task) -> Any:
             f"torch2jax runs on CPUs and GPUs, not on {platform!r}. Only fuse= needs no torch."
         )
     _install_kernels(task)
+    compiler_settings.note()
     registration = registry.register(task)
     jax_api.keep_alive(ctx, registration)
     name = registration.runner.name
