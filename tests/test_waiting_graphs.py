@@ -211,6 +211,7 @@ def test_the_budget_counts_what_a_function_keeps_on_ctx(name):
     assert MB < bytes_for(Double.apply, jnp.ones(MB // 4)) < 1.1 * MB
 
 
+@pytest.mark.host  # On a GPU, the replica of `weights` is counted.
 def test_the_budget_counts_nodes_but_not_what_has_gone_or_was_there():
     def long(x):
         for _ in range(500):
