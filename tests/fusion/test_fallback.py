@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import threading
 import warnings
 
 import jax
@@ -12,7 +13,7 @@ import torch
 from fused_support import custom_operator, optimised, strict, torch_calls
 from support import XLA_ERRORS, close, normal
 
-from torch2jax import torch2jax
+from torch2jax import torch2jax, wrap_module
 from torch2jax._fusion.outcomes import outcomes_of
 from torch2jax.errors import ContractError, PerformanceWarning
 
@@ -203,6 +204,24 @@ def test_a_backward_that_changes_its_closure_is_not_fused():
             jnp.ones(4) * 2,
         )
     assert norms == [4]
+
+
+@pytest.mark.filterwarnings("ignore::torch2jax.errors.StateWarning")
+def test_a_change_that_another_thread_could_have_made_counts_too():
+    net, sizes, done = torch.nn.Linear(3, 3), set(), threading.Event()
+    net.register_forward_pre_hook(lambda module, args: sizes.add(len(args)))
+    apply, params, state = wrap_module(net, fuse="strict")
+
+    def keep_busy():
+        while not done.wait(0.001):
+            pass
+
+    threading.Thread(target=keep_busy).start()
+    try:
+        with pytest.raises(ContractError, match="changes sizes"):
+            apply(params, state, normal(3))
+    finally:
+        done.set()
 
 
 def test_autocast(platform):

@@ -48,6 +48,8 @@ def require_no_known_effect(signature: Signature) -> None:
         return
     if learned[signature].policy.carries_state:
         raise Untraceable(f"changes {seen.carried_state}")
+    if seen.not_undone:
+        raise Untraceable(f"changes {seen.not_undone}, unless another thread did")
     if seen.host_generator:  # A number that it drew would be the same in every call.
         raise Untraceable(f"draws random numbers from {seen.host_generator}")
     if seen.uses_global_generator:

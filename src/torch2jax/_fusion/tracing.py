@@ -46,9 +46,14 @@ def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
         graph = _capture(program, run, shapes)
     except Untraceable as error:
         # These are the bridge's own complaints, which an ordinary call would make too.
-        own = ContractError if program.signature.declared else MissingDerivative
-        if isinstance(error.__cause__, own | Warning):
-            raise error.__cause__ from None
+        cause = error.__cause__
+        if isinstance(cause, MissingDerivative):
+            raise MissingDerivative(
+                f"torch cannot take the derivative of order {program.order + bool(task.record)} "
+                f"that JAX asked for ({program.describe()}): {cause}"
+            ) from None
+        if isinstance(cause, ContractError | Warning if program.signature.declared else Warning):
+            raise cause from None
         raise
     _try_checks(graph)
     return graph
@@ -99,7 +104,9 @@ def _capture(program: Program, run: _Run, shapes: Sequence[tuple[int, ...]]) -> 
         try:
             graph = capture(with_stored, types)
         finally:
-            subject.undo(torch_api.is_fake)
+            left = subject.undo(torch_api.is_fake)
+    if left is not None:
+        raise Untraceable(f"changes {left}, unless another thread did")
     stored = [(label, graph.outputs.pop()) for label in reversed(labels)]
     purity.require_caches(graph, stored)
     return graph

@@ -1,0 +1,119 @@
+"""The tests of the ordinary call, collected again with `fuse=True` as the default.
+
+A part of them runs by default. `TORCH2JAX_TEST_OPERATORS=all` runs every one that is not about the
+call itself.
+"""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import types
+
+import jax
+import pytest
+from fused_support import torch_calls
+
+from torch2jax import torch2jax
+from torch2jax._base.options import Options
+from torch2jax._fusion import plan
+from torch2jax._primitive import fused
+
+EVERYTHING = os.environ.get("TORCH2JAX_TEST_OPERATORS") == "all"
+# Each file of tests, with the library that it needs.
+FILES = {
+    **dict.fromkeys(("calls", "compositions", "errors", "gradients", "higher_order"), "torch"),
+    **dict.fromkeys(("lost_derivatives", "modules", "peer", "random", "sharding"), "torch"),
+    **dict.fromkeys(("tracing", "unfused", "vmap"), "torch"),
+    "nnx": "flax",
+    "equinox": "equinox",
+}
+QUICK = {
+    "calls.any_shapes_without_examples_or_warnings",
+    "calls.control_flow",
+    "calls.no_arguments_and_no_arrays",
+    "gradients.a_custom_operator_and_its_backward_are_honoured",
+    "gradients.a_linear_function_can_be_transposed",
+    "gradients.a_pullback_can_be_called_many_times_in_any_order",
+    "gradients.closed_over_weights_get_no_gradient",
+    "gradients.complex_conventions",
+    "gradients.integer_and_boolean_values",
+    "gradients.results_that_are_inputs_constants_or_each_other",
+    "gradients.sparse_gradients",
+    "gradients.torch_checkpoint_inside",
+    "higher_order.a_backward_that_is_not_differentiable_is_never_a_silent_zero",
+    "higher_order.a_derivative_that_torch_cannot_see_warns",
+    "higher_order.a_functions_own_jvp_is_the_fallback",
+    "modules.a_module_that_differentiates_its_own_weights",
+    "modules.an_ensemble_under_vmap",
+    "modules.apply_can_be_pickled",
+    "modules.statistics_update_once_per_step",
+    "modules.train_is_fixed_at_trace_time",
+    "modules.unchanged_state_bypasses_the_call",
+}
+# The tests that hold only for an ordinary call, under the reason why.
+ABOUT_THE_CALL = {
+    "A fused call keeps no graph.": ["gradients.unclaimed_graphs_stay_under_the_budget"],
+}
+
+
+@pytest.fixture(autouse=True)
+def fused_by_default(monkeypatch):
+    check = Options.__post_init__
+
+    def as_given(**options):
+        made = Options(**options)
+        object.__setattr__(made, "fuse", False)
+        return made
+
+    def with_fuse(options):
+        object.__setattr__(options, "fuse", options.fuse or True)
+        check(options)
+
+    monkeypatch.setattr(Options, "__post_init__", with_fuse)
+    monkeypatch.setattr(fused, "Options", as_given)  # For the operators that stay in torch.
+    # Many tests make an error of any warning, and their spies keep a function from being fused.
+    monkeypatch.setattr(plan, "warn_once", lambda *args, **kwargs: None)
+
+
+def copy_of(test, marks):
+    copy = types.FunctionType(
+        test.__code__, test.__globals__, None, test.__defaults__, test.__closure__
+    )
+    vars(copy).update(vars(test))
+    copy.pytestmark = [*getattr(test, "pytestmark", []), *marks]
+    return copy
+
+
+def collect(file):
+    """Yields the tests of a file under new names, and the fixtures that they name."""
+    module = importlib.import_module(f"test_{file}")
+    marks = getattr(module, "pytestmark", [])
+    marks = [mark.mark for mark in (marks if isinstance(marks, list) else [marks])]
+    for name, value in vars(module).items():
+        label = f"{file}.{name.removeprefix('test_')}"
+        if name.startswith("test_"):
+            FOUND.add(label)
+            test = copy_of(value, marks)
+            starts_a_process = any(mark.name == "slow" for mark in test.pytestmark)
+            if (EVERYTHING or label in QUICK) and not (label in EXCLUDED or starts_a_process):
+                yield f"test_{label.replace('.', '__')}", test
+                for wanted in inspect.signature(test).parameters:
+                    if type(vars(module).get(wanted)) is type(fused_by_default):
+                        yield wanted, vars(module)[wanted]
+
+
+EXCLUDED, FOUND = {label for labels in ABOUT_THE_CALL.values() for label in labels}, set()
+INSTALLED = [file for file, library in FILES.items() if importlib.util.find_spec(library)]
+for _file in INSTALLED:
+    globals().update(collect(_file))
+
+
+def test_a_function_is_fused_here():
+    """Otherwise the rest would pass as ordinary calls."""
+    assert torch_calls(jax.grad(torch2jax(lambda x: x.sin().sum())), jax.numpy.ones(3)) == 0
+
+
+@pytest.mark.host
+def test_the_lists_name_tests_that_exist():
+    assert {label for label in QUICK | EXCLUDED if label.split(".")[0] in INSTALLED} <= FOUND
