@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import gc
 import itertools
 import random
 import sys
@@ -10,6 +11,7 @@ import threading
 import time
 import types
 import warnings
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +117,33 @@ def test_what_cannot_be_told_from_another_threads_work_is_left_and_named(busy_th
     busy_thread(lambda: None)
     with pytest.warns(StateWarning, match=r"Tally\.count changed during the trial.*output_shapes"):
         torch2jax(Tally())(X)
+
+
+def test_a_threads_own_attributes_are_no_part_of_a_closure():
+    class Monitor(threading.Thread):
+        woken = 0
+
+        def run(self):
+            while not done.wait(0.001):
+                self.woken += 1
+
+    done = threading.Event()
+    Monitor.running = Monitor()
+    Monitor.running.start()
+    try:
+        close(torch2jax(lambda x: time.sleep(0.02) or x * (Monitor.running.woken >= 0))(X), X)
+    finally:
+        done.set()
+
+
+def test_a_replaced_tensor_is_let_go():
+    weight = torch.ones(2)
+    f, old = torch2jax(lambda x: x * weight), weakref.ref(weight)
+    f(X)
+    weight = torch.zeros(2)
+    close(f(X), 0 * X)
+    gc.collect()
+    assert old() is None
 
 
 @pytest.mark.parametrize(

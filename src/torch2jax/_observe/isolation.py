@@ -145,11 +145,14 @@ class Subject:
             if holders.can_write(node.value) and (alone or any(map(is_ours, stored))):
                 with torch_api.without_function_modes():
                     holders.write(node.value, _reverted(node, found))
-            elif alone or not (self._has_copy(node) or _is_global_generator(node)):
-                if left is None and (node.named if alone else _is_users(node)):
-                    left = found[0].label
+            elif node.named if alone else self._may_be_ours(node):
+                left = left or found[0].label
         self._copies = {}
         return left
+
+    def _may_be_ours(self, node: Node) -> bool:
+        """Whether a change to this object is worth a warning, when another thread has run too."""
+        return _is_users(node) and not (self._has_copy(node) or _is_global_generator(node))
 
     def _has_copy(self, node: Node) -> bool:
         return id(node.value) in self._copies

@@ -77,10 +77,11 @@ class Watch:
             return
         if type(node.key) is Attribute and node.key in torch_api.MODULE_BOOKKEEPING:
             return
+        # Of an installed package, the settings are watched, and not its registries and caches.
+        if node.in_package and cls is not Global and not issubclass(cls, type):
+            return
         if cls is Global:
-            # An installed package's functions are not redefined, and there are thousands of them.
-            is_code = holders.is_definition(node.contents.values[0])
-            if not (is_code and holders.is_installed(value.namespace)):
+            if not (node.in_package and holders.is_definition(node.contents.values[0])):
                 yield None, (value.namespace.get, value.name)
         elif cls is types.CellType:
             yield None, (holders.READ_CELL, value)
