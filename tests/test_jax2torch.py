@@ -698,3 +698,13 @@ def test_it_is_refused_inside_a_wrapped_torch_function(options):
     with pytest.raises(ContractError, match="inside a function that torch2jax wraps"):
         torch2jax(lambda x: sine(x), **options)(jnp.ones(3))
     close(sine(torch.ones(3)), torch.ones(3).sin())
+
+
+@host
+def test_settings_that_change_and_containers_of_parameters():
+    settings, x = types.SimpleNamespace(scale=1.0), torch.ones(2)
+    weights = torch.nn.ParameterDict({"w": torch.full((2,), 3.0)})
+    f = jax2torch(lambda x, settings, weights: x * settings.scale * weights["w"])
+    for settings.scale in (1.0, 2.0):
+        close(f(x, settings, weights), 3 * settings.scale * x)
+    close(torch.autograd.grad(f(x, settings, weights).sum(), weights["w"]), [2 * x])

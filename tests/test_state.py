@@ -527,3 +527,44 @@ def test_a_warning_that_is_made_an_error_is_raised_every_time():
     for _ in range(2):
         with pytest.raises((RandomnessWarning, *XLA_ERRORS)):
             f(X)
+
+
+def test_torchs_own_stateful_objects():
+    ours, theirs = (torch.quasirandom.SobolEngine(2) for _ in range(2))
+    f = torch2jax(lambda x: x * ours.draw(2).to(x))
+    close([f(X), f(X)], [tensor(X) * theirs.draw(2) for _ in range(2)])
+    batches = iter(torch.utils.data.DataLoader(torch.arange(40.0), 2))
+    with pytest.warns(StateWarning, match="batches.* changed during the trial"):
+        torch2jax(lambda x: x * next(batches).to(x))(X)
+
+
+def test_a_closed_over_distribution_is_no_state():
+    prior = torch.distributions.LogNormal(0.0, 1.0)
+    value = jax.jit(jax.value_and_grad(torch2jax(lambda x: prior.log_prob(x).sum())))(X)[0]
+    close(value, prior.log_prob(tensor(X)).sum())
+
+
+def test_training_mode_is_noticed_by_a_program_that_was_compiled_before():
+    net = nn.BatchNorm1d(3).eval()
+    f = torch2jax(net)
+    twice = jax.jit(lambda x: f(x) + f(x))
+    twice(normal(4, 3)).block_until_ready()
+    net.train()
+    with pytest.warns(StateWarning, match="from call to call"):
+        twice(normal(4, 3)).block_until_ready()
+
+
+def test_a_cache_of_the_weights_from_before_the_wrapping():
+    class Caching(nn.Linear):
+        cache = None
+
+        def forward(self, x):
+            self.cache = self.bias.exp() if self.cache is None else self.cache
+            return x * self.cache
+
+    net = Caching(2, 2)
+    apply, params, state = wrap_module(net)
+    close(apply(params, state, X)[0], net(tensor(X)))
+    apply, params, state = wrap_module(net)
+    with pytest.warns(StateWarning, match=r"reads self\.cache, which was computed"):
+        apply(params, state, X)

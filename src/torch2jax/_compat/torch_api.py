@@ -131,6 +131,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 class OperatorTraits(NamedTuple):
     may_write: bool
+    overwrites: bool  # What it writes does not depend on what was there.
     may_draw: bool
     reads_value: bool  # It turns tensor data into a Python value or a shape.
     introduces_tensor: bool  # Its argument was just made from Python data, as by `torch.tensor`.
@@ -146,6 +147,7 @@ def traits_of(op: Any) -> OperatorTraits:
     has_out = any(argument.is_out for argument in op._schema.arguments)
     return OperatorTraits(
         may_write=op._schema.is_mutable or "batch_norm" in name,
+        overwrites=has_out or name in ("aten::copy_", "aten::fill_", "aten::zero_"),
         may_draw=torch.Tag.nondeterministic_seeded in tags,
         reads_value=reads,
         introduces_tensor=op is aten.lift_fresh.default,

@@ -56,7 +56,10 @@ class Bindings:
             is_variable = type(node.value) in (Global, types.CellType)
             what = str(node.key).rpartition(".")[2] if is_variable else key
             assert self.watch is not None
-            if is_variable or (type(key) is Attribute and key in {"training", *self.watch.names}):
+            is_named = type(key) is Attribute and key in {"training", *self.watch.names}
+            # If the function changes this object itself, a call that is still running may have.
+            is_its_own = any(identity == id(node.value) for identity, _ in self._own)
+            if is_variable or (is_named and not is_its_own):
                 remedy = (
                     f"Pass the value as an argument, or bind it: `lambda x, {what}={what}: ...`."
                 )

@@ -36,7 +36,7 @@ class Node:
         # objects.
         self.in_package: bool = parent is not None and parent.in_package
         if type(value) is Global:
-            self.in_package = holders.is_installed(value.namespace)
+            self.in_package |= holders.is_installed(value.namespace)
         self.contents = holders.NOTHING
         self.token: bytes | None = None  # Its part in the digest.
         self.links: list[Any] = []  # What it leads to without holding: its class, or its variables.
@@ -124,7 +124,8 @@ class ClosureScan:
         self._array_bytes = 0
         self._pending: collections.deque[Node] = collections.deque()
         self._waiting: dict[str, list[tuple[Node, Any]]] = collections.defaultdict(list)
-        self._modules: list[Node] = []
+        self._modules: list[Node] = []  # The Python modules that the user's own code can reach.
+        self._users_names: set[str] = set()  # Those of `names` that are not an installed package's.
         self._unnamed: list[tuple[Node, Any, Any]] = []
         self._named = True
         # Most objects have a probe, by which the library tells at once that they are unchanged.
@@ -201,12 +202,14 @@ class ClosureScan:
             self._probes.append(probe)
             self._readings += _core.read_watched((probe,))
         keys, values = node.contents = holders.read(value)
+        if holders.is_live_iterator(cls):
+            return
         if cls is types.FunctionType:
             self._visit_function(node)
         elif issubclass(cls, types.ModuleType):
-            if not holders.in_framework(_namespace(value).get("__name__")):
+            if not node.in_package:
                 self._modules.append(node)
-                self._follow_module(node, sorted(self.names & _namespace(value).keys()))
+                self._follow_module(node, value, sorted(self._users_names))
         elif issubclass(cls, type):
             for base in value.__bases__:
                 self._link(node, base, None)
@@ -262,23 +265,40 @@ class ClosureScan:
         for name in fresh:
             for owner, child in self._waiting.pop(name, ()):
                 self._add(child, owner, Attribute(name))
-        for module in self._modules:
-            self._follow_module(module, fresh)
+        if is_installed:
+            for name in names:
+                if issubclass(type(module := function.__globals__.get(name)), types.ModuleType):
+                    self._follow_module(node, module, names, data_only=True)
+        else:
+            fresh = [name for name in names if name not in self._users_names]
+            self._users_names.update(fresh)
+            for owner in self._modules:
+                self._follow_module(owner, owner.value, fresh)
 
-    def _follow_module(self, node: Node, names: Iterable[str]) -> None:
-        namespace = _namespace(node.value)
+    def _follow_module(
+        self, owner: Node, module: Any, names: Iterable[str], data_only: bool = False
+    ) -> None:
+        """`data_only` is for where one package uses another, whose code could lead anywhere."""
+        namespace = _namespace(module)
+        if holders.in_framework(namespace.get("__name__")):
+            return
         # What an installed package keeps in its globals may differ between the ranks of a job.
         is_installed = holders.is_installed(namespace)
         for name in names:
-            if name not in namespace or name.startswith("__"):
+            value = namespace.get(name, ABSENT)
+            if (
+                value is ABSENT
+                or name.startswith("__")
+                or (data_only and holders.is_definition(value))
+            ):
                 continue
-            # Where one package calls into another module, only that module's data is followed.
-            if not (node.in_package and type(namespace[name]) in (types.FunctionType, type)):
-                variable, label = self._variable(namespace, name), f"{namespace['__name__']}.{name}"
-                if is_installed and type(namespace[name]) not in SCALARS:
-                    self._unnamed.append((node, label, variable))
-                else:
-                    self._link(node, variable, label)
+            variable, label = self._variable(namespace, name), f"{namespace.get('__name__')}.{name}"
+            if is_installed and type(value) not in SCALARS:
+                self._unnamed.append((owner, label, variable))
+            else:
+                self._link(owner, variable, label)
+            if issubclass(type(value), types.ModuleType):  # Its names are the user's too.
+                self._link(owner, value, label)
 
     def _variable(self, namespace: dict[str, Any], name: str) -> Global:
         key = id(namespace), name

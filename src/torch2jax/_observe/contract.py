@@ -70,11 +70,18 @@ def _check_module(inputs: Inputs, seen: Observations) -> None:
                 "module once in torch before wrapping it. Otherwise move it to the state."
             )
             warn_once(function, message, StateWarning, topic="parameter")
+    if seen.computed_earlier:
+        message = (
+            f"{function.name} reads {seen.computed_earlier}, which was computed from trainable "
+            "tensors before the module was wrapped. It does not follow params, and passes no "
+            "gradient to them. Clear that cache before you wrap the module."
+        )
+        warn_once(function, message, StateWarning, topic="stale")
     if seen.carried_state and seen.state_is_reset:
         message = (
             f"{function.name} changes {seen.carried_state}, which is neither a parameter nor a "
-            "buffer, so it is reset after each call, and later calls can differ from torch's. Make "
-            "it a buffer, or call the module once in torch before wrapping it if it is set once."
+            "buffer, so it is reset after each call, and later calls can differ from torch's. "
+            "Make it a buffer. If it is a cache of what the weights give, the results are right."
         )
         warn_once(function, message, StateWarning, topic="attribute")
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._base.trees import SCALARS
@@ -29,6 +30,7 @@ class History:
         self.from_arguments: set[int] = set()  # Computed from the data that this run was given.
         self._origins: dict[int, int] = {}
         self._first: tuple[int, dict[str, int]] | None = None  # Its results, and what it left.
+        self._first_values: list[Tensor] | None = None
         self.carried: str | None = None  # The label of some state that one call hands to the next.
         self.latest_changes: tuple[str, ...] = ()
         self.is_erratic = False  # Two runs differed, though neither was seen to change anything.
@@ -69,11 +71,15 @@ class History:
         changes: Sequence[Change],
         written: Sequence[Tensor],
         read_data: bool,
+        values: list[Tensor] | None,
     ) -> None:
-        """`written` has closed-over tensors. `read_data` says that Python saw the data."""
+        """`written` has closed-over tensors. `read_data` says that Python saw its numbers.
+
+        `values` has copies of the results, if both runs have the same real arguments.
+        """
         self.runs += 1
         outcome = hash(tuple(map(self._origin, results)))
-        left = {_label(subject, tensor): self._origin(tensor) for tensor in written}
+        left = {label_of(subject, tensor): self._origin(tensor) for tensor in written}
         for change in changes:
             left[change.label] = hash((left.get(change.label), self._value(subject, change.new)))
             # A number cannot be traced back, so it may have come from the data.
@@ -86,10 +92,15 @@ class History:
         )
         if self._first is None:
             self._first = outcome, left
+            self._first_values = values
             return
         first_outcome, first_left = self._first
         moved = [label for label, value in left.items() if first_left.get(label) != value]
-        if moved or outcome != first_outcome:
+        # A cache may give the same values by other operators. With data, the values can show that.
+        is_same = outcome == first_outcome or (
+            not self.stores_arguments and _equal(values, self._first_values)
+        )
+        if moved or not is_same:
             self.carried = self.carried or next(iter(moved), None) or self.first_change()
             self.is_erratic = self.carried is None
 
@@ -118,7 +129,7 @@ class History:
         return hash((token(value), *(token(v) for node in nodes for v in node.contents.values)))
 
 
-def _label(subject: Subject, tensor: Tensor) -> str:
+def label_of(subject: Subject, tensor: Tensor) -> str:
     storage = torch_api.storage_id(tensor)
     for node in subject.closure.nodes.values():
         if issubclass(type(node.value), Tensor) and torch_api.storage_id(node.value) == storage:
@@ -126,7 +137,15 @@ def _label(subject: Subject, tensor: Tensor) -> str:
     return "a tensor that it closes over"
 
 
+def _equal(a: list[Tensor] | None, b: list[Tensor] | None) -> bool:
+    if a is None or b is None or [(t.shape, t.dtype) for t in a] != [(t.shape, t.dtype) for t in b]:
+        return False
+    return all(torch.allclose(x, y, equal_nan=True) for x, y in zip(a, b, strict=True))
+
+
 def _has_numbers(subject: Subject, value: Any) -> bool:
     inside = (v for node in subject.new_objects(value).nodes.values() for v in node.contents.values)
     kinds = set(map(type, (value, *inside)))
-    return any(issubclass(k, float | int | np.number | np.ndarray) and k is not bool for k in kinds)
+    # A new object's own integers are its sizes and settings.
+    is_integer = type(value) is int or (type(value) in (list, tuple, dict) and int in kinds)
+    return is_integer or any(issubclass(k, float | np.number | np.ndarray) for k in kinds)

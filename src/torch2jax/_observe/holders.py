@@ -32,14 +32,18 @@ GLOBAL_GENERATORS = {
     "numpy.random": np.random.rand.__self__,  # type: ignore[attr-defined]
 }
 _FRAMEWORKS = {"torch", "jax", "jaxlib", "numpy", "torch2jax", *sys.stdlib_module_names}
-# Parts of the frameworks whose objects hold their user's state. The others hold only their own.
-_OPEN_MODULES = (
-    *("torch.nn", "torch.optim", "torch.distributions", "torch.amp", "torch.ao"),
-    *("collections", "argparse", "weakref", "_weakrefset"),
+# Objects of these modules of the standard library hold their user's state. The others hold their
+# own.
+_OPEN_MODULES = ("collections", "argparse", "weakref", "_weakrefset")
+# So do torch's objects, apart from those of its machinery.
+_TORCH_MACHINERY = (
+    *("torch._", "torch.utils._", "torch.autograd", "torch.backends", "torch.cuda", "torch.fx"),
+    *("torch.distributed", "torch.export", "torch.jit", "torch.library", "torch.multiprocessing"),
+    *("torch.overrides", "torch.profiler", "torch.storage", "torch.utils.hooks"),
 )
+_CONTAINERS = (dict, list, set, collections.deque)
 READ_CELL = vars(types.CellType)["cell_contents"].__get__
 _NEVER_CHANGES: list[Any] = []
-_CONTAINERS = (dict, list, set, collections.deque)
 
 
 class Global:
@@ -100,6 +104,8 @@ def _is_open(cls: type) -> bool:
     if issubclass(cls, threading.Thread):  # It changes its own attributes, at any time.
         return False
     if not in_framework(cls.__module__) or cls.__module__.startswith(_OPEN_MODULES):
+        return True
+    if cls.__module__.startswith("torch.") and not cls.__module__.startswith(_TORCH_MACHINERY):
         return True
     return issubclass(cls, torch.nn.Module | types.SimpleNamespace | types.FunctionType)
 
@@ -213,8 +219,20 @@ _FIXED_PARTS = {
 }
 
 
+def is_live_iterator(cls: type) -> bool:
+    """One with a finaliser has workers or files, with which its attributes must stay in step."""
+    return issubclass(cls, Iterator) and cls is not types.GeneratorType and _has_finaliser(cls)
+
+
+def _has_finaliser(cls: type) -> bool:
+    return any("__del__" in vars(base) for base in cls.__mro__)
+
+
 def can_write(value: Any) -> bool:
-    return not issubclass(type(value), Iterator) or attributes_of(value) is not None
+    cls = type(value)
+    if issubclass(cls, Iterator):
+        return attributes_of(value) is not None and not is_live_iterator(cls)
+    return True
 
 
 def write(value: Any, contents: Contents) -> None:
@@ -300,7 +318,7 @@ def _base_to_copy(cls: type) -> Any:
     if cls in HOST_GENERATORS:
         return cls
     # A finaliser would run twice, and release something that the original still uses.
-    if any("__del__" in vars(base) for base in cls.__mro__) or issubclass(cls, _NEVER_COPIED):
+    if _has_finaliser(cls) or issubclass(cls, _NEVER_COPIED):
         return None
     for base in cls.__mro__:
         if base in _NATIVE_BASES:

@@ -23,7 +23,7 @@ from . import interrupts, recurrences
 from .arguments import ArgumentRecord
 from .closure import ClosureScan
 from .digest import sample
-from .history import History
+from .history import History, label_of
 from .isolation import Subject
 from .state_changes import describe_changes
 from .watch import Place
@@ -85,6 +85,7 @@ class Observer:
         self._written: set[int] = set()
         self._captured: dict[int, Tensor] = {}
         self._exposed: dict[int, tuple[Tensor, Tensor]] = {}
+        self._accumulated: list[Tensor] = []  # Closed-over tensors that it updates from themselves.
         self._producers: dict[int, Any] = {}
         self._calls: collections.Counter[Any] = collections.Counter()
         self.borrowed: set[int] = set()  # Arguments that lie in the user's own memory.
@@ -138,7 +139,17 @@ class Observer:
         changes = subject.changes(is_trial=self._undo is not None)
         returned = ClosureScan({"result": result}, code=False)
         results = returned.of_type(Tensor)
-        self._history.end(subject, results, changes, seen.written_closed_over, self._read_data)
+        values = None
+        if self._undo and self._fakes is None and changes:
+            values = [t.detach().to_dense().clone() for t in results]
+        written = seen.written_closed_over
+        self._history.end(subject, results, changes, written, self._read_data, values)
+        if not self._undo and self._accumulated:  # That needs no second call to show it.
+            label = label_of(subject, self._router.original(self._accumulated[0]))
+            self._history.carried = self._history.carried or label
+        if subject.inputs.function.module:
+            stale = (t for t in seen.closed_over if t.grad_fn is not None)
+            seen.computed_earlier = next((label_of(subject, t) for t in stale), None)
         if not self._undo and self._history.carried is None:
             # A module's copy is reset between real calls, so no second call can show a difference.
             lent = (c for c in changes if subject.is_lent(c.node))
@@ -233,6 +244,8 @@ class Observer:
         written = torch_api.tensors_written(op, args, kwargs) if traits.may_write else []
         targets = [torch_api.storage_id(t) for t in written]
         foreign = [t for t, s in zip(written, targets, strict=True) if s not in self._made]
+        if foreign and not traits.overwrites and self._written.isdisjoint(targets):
+            self._accumulated += foreign
         if self._undo:
             # A write from a tensor that requires a gradient gives its target that history.
             for base in map(torch_api.base_of, foreign):
@@ -255,7 +268,10 @@ class Observer:
                     if storage not in self._made or storage in self.borrowed:
                         self._undo.callback(tensor.data.copy_, tensor.data.clone())
             if traits.reads_value:
-                self._read_data |= not self._history.from_arguments.isdisjoint(storages)
+                is_number = (
+                    op is not torch_api.aten.equal.default and tensors[0].dtype != torch.bool
+                )
+                self._read_data |= is_number and storages[0] in self._history.from_arguments
                 if self._seen.draws or self._captured:
                     self._seen.covers_every_path = False
             result = op(*args, **kwargs)

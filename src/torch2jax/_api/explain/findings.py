@@ -84,7 +84,7 @@ def _calls(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Findin
             and seconds < _SMALL_CALL_SECONDS
             and not signature.function.options.fuse
         ):
-            remedy = "Many small calls are faster with fuse=True."
+            remedy = "Many small calls are faster with fuse=True, unless it branches on its data."
         yield Finding("runs", text, remedy)
     if observed := sum(call.was_observed for call in calls):
         text = f"{_count(observed, 'call')} ran under observation, which is slow."

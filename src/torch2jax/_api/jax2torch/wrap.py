@@ -50,7 +50,20 @@ def jax2torch(fn: Callable[..., Any]) -> Callable[..., Any]:
 class JaxFunction:
     """A JAX function as a torch function."""
 
-    @compat.hidden_from_dynamo
+    def _settings(structure: trees.Structure) -> tuple[Any, ...]:
+    """The attributes of plain objects among the arguments, which tracing builds into the program."""
+    objects = (v for _, v in trees.static_leaves(structure) if type(v) not in trees.SCALARS)
+    return tuple(trees.flatten(v, every_object=True)[1] for v in objects if trees.can_rebuild(v))
+
+
+def _as_container(value: Any) -> Any:
+    """JAX code can use the parameters of these two modules only as a plain dict or list."""
+    if isinstance(value, torch.nn.ParameterDict):
+        return dict(value.items())
+    return list(value) if isinstance(value, torch.nn.ParameterList) else value
+
+
+@compat.hidden_from_dynamo
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn, self._name = fn, name_of(fn)
         self._specialisations: dict[Any, Specialisation] = {}
@@ -67,7 +80,7 @@ class JaxFunction:
         return _call(self, args, kwargs)
 
     def specialised(self, structure: trees.Structure, leaves: list[Any]) -> Specialisation:
-        signature = (structure, compat.trace_settings(), *self._leaf_types(leaves))
+        signature = (structure, _settings(structure), compat.trace_settings(), *self._leaf_types(leaves))
         found = self._specialisations.get(signature)
         if found is not None:
             return found
@@ -116,9 +129,23 @@ class JaxFunction:
         return f"<jax2torch function {self._name}>"
 
 
+def _settings(structure: trees.Structure) -> tuple[Any, ...]:
+    """The attributes of plain objects among the arguments, which tracing builds into the program."""
+    objects = (v for _, v in trees.static_leaves(structure) if type(v) not in trees.SCALARS)
+    return tuple(trees.flatten(v, every_object=True)[1] for v in objects if trees.can_rebuild(v))
+
+
+def _as_container(value: Any) -> Any:
+    """JAX code can use the parameters of these two modules only as a plain dict or list."""
+    if isinstance(value, torch.nn.ParameterDict):
+        return dict(value.items())
+    return list(value) if isinstance(value, torch.nn.ParameterList) else value
+
+
 @compat.hidden_from_dynamo
 def _call(function: JaxFunction, args: Any, kwargs: Any) -> Any:
     check_jax_can_run(function.__name__)
+    args, kwargs = tuple(map(_as_container, args)), {k: _as_container(v) for k, v in kwargs.items()}
     leaves, structure = trees.flatten((args, kwargs), native=Tensor)
     return function.specialised(structure, leaves)(leaves)
 
