@@ -568,3 +568,15 @@ def test_a_cache_of_the_weights_from_before_the_wrapping():
     apply, params, state = wrap_module(net)
     with pytest.warns(StateWarning, match=r"reads self\.cache, which was computed"):
         apply(params, state, X)
+
+
+def test_an_eager_fused_call_sees_attributes_that_no_code_names():
+    prior, box = torch.distributions.Normal(torch.zeros(2), 1.0), Scheduler()
+    box.scale_0 = 1.0
+    fn = lambda x: prior.log_prob(x) * getattr(box, f"scale_{len(x) - 2}")
+    f = torch2jax(fn, fuse="strict")
+    for change in (lambda: None, lambda: setattr(prior, "loc", torch.ones(2))):
+        change()
+        close(f(X), fn(tensor(X)))
+    box.scale_0 = 2.0
+    close(f(X), fn(tensor(X)))

@@ -35,8 +35,11 @@ class Watch:
         self.names = subject.closure.names
         self._ignored, self._partly_ignored = ignored, {identity for identity, _ in ignored}
         self._entries: list[tuple[Node, Any]] = []  # For each probe, its object and its key.
+        # A call always reads current values, so a missed change only leaves its policy as it was.
+        # A fused function has the values built in, so for that, nothing may be missed.
+        self._is_thorough = bool(subject.inputs.function.options.fuse)
         probes = []
-        for node in subject.closure.named:
+        for node in subject.closure.nodes.values() if self._is_thorough else subject.closure.named:
             if not subject.is_lent(node):
                 for key, probe in self._probes(node):
                     self._entries.append((node, key))
@@ -106,7 +109,9 @@ class Watch:
                 keys = [k for k, v in settings if k in self.names and not holders.is_definition(v)]
                 yield from self._by_key(node, vars(value).get, keys)
         elif not issubclass(cls, torch.Tensor | types.FunctionType | types.ModuleType):
-            every = issubclass(cls, torch.nn.Module)
+            # torch's own code is not scanned, so it may read any attribute of its objects.
+            is_torchs = any(base.__module__.startswith("torch.") for base in cls.__mro__)
+            every = is_torchs or self._is_thorough
             for key in node.contents.keys:
                 if type(key) is Attribute and (every or key in self.names):
                     yield from self._attribute(node, key)

@@ -50,20 +50,7 @@ def jax2torch(fn: Callable[..., Any]) -> Callable[..., Any]:
 class JaxFunction:
     """A JAX function as a torch function."""
 
-    def _settings(structure: trees.Structure) -> tuple[Any, ...]:
-    """The attributes of plain objects among the arguments, which tracing builds into the program."""
-    objects = (v for _, v in trees.static_leaves(structure) if type(v) not in trees.SCALARS)
-    return tuple(trees.flatten(v, every_object=True)[1] for v in objects if trees.can_rebuild(v))
-
-
-def _as_container(value: Any) -> Any:
-    """JAX code can use the parameters of these two modules only as a plain dict or list."""
-    if isinstance(value, torch.nn.ParameterDict):
-        return dict(value.items())
-    return list(value) if isinstance(value, torch.nn.ParameterList) else value
-
-
-@compat.hidden_from_dynamo
+    @compat.hidden_from_dynamo
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn, self._name = fn, name_of(fn)
         self._specialisations: dict[Any, Specialisation] = {}
@@ -80,7 +67,12 @@ def _as_container(value: Any) -> Any:
         return _call(self, args, kwargs)
 
     def specialised(self, structure: trees.Structure, leaves: list[Any]) -> Specialisation:
-        signature = (structure, _settings(structure), compat.trace_settings(), *self._leaf_types(leaves))
+        signature = (
+            structure,
+            _settings(structure),
+            compat.trace_settings(),
+            *self._leaf_types(leaves),
+        )
         found = self._specialisations.get(signature)
         if found is not None:
             return found
@@ -130,7 +122,7 @@ def _as_container(value: Any) -> Any:
 
 
 def _settings(structure: trees.Structure) -> tuple[Any, ...]:
-    """The attributes of plain objects among the arguments, which tracing builds into the program."""
+    """The attributes of plain objects among the arguments. Tracing builds them in."""
     objects = (v for _, v in trees.static_leaves(structure) if type(v) not in trees.SCALARS)
     return tuple(trees.flatten(v, every_object=True)[1] for v in objects if trees.can_rebuild(v))
 
