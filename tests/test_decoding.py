@@ -125,8 +125,9 @@ def test_a_cache_that_is_made_inside_jit_is_fresh_for_each_run():
     close(jax.jit(lambda xs: jax.lax.map(run, xs))(np.stack([X, X])), expected(4).expand(2, 2))
 
 
-def test_a_fresh_cache_is_an_argument_of_jit():
-    f, cls = torch2jax(attend), cache_class()
+@pytest.mark.parametrize("fuse", [False, "strict"])
+def test_a_fresh_cache_is_an_argument_of_jit(fuse):
+    f, cls = torch2jax(attend, fuse=fuse), cache_class()
     run, fresh = jax.jit(lambda x, cache: generate(f, x, cache)), tree_t2j(cls())
     close([run(X, fresh), run(X, fresh)], [expected(4)] * 2)
 

@@ -147,7 +147,13 @@ def test_a_replaced_tensor_is_let_go():
 
 
 @pytest.mark.parametrize(
-    "make", [itertools.count, lambda: iter(range(9)), lambda: (i for i in range(9))]
+    "make",
+    [
+        itertools.count,
+        lambda: itertools.cycle(X),
+        lambda: iter(range(9)),
+        lambda: (i for i in range(9)),
+    ],
 )
 def test_an_iterator_that_the_trial_advances_is_named(make):
     steps = make()
@@ -580,3 +586,10 @@ def test_an_eager_fused_call_sees_attributes_that_no_code_names():
         close(f(X), fn(tensor(X)))
     box.scale_0 = 2.0
     close(f(X), fn(tensor(X)))
+
+
+def test_a_gradient_hook_on_a_parameter():
+    net = nn.Linear(2, 2)
+    net.weight.register_hook(torch.zeros_like)
+    with pytest.warns(DerivativeWarning, match="'weight' has a gradient hook"):
+        wrap_module(net)

@@ -107,6 +107,8 @@ class Specialisation:
             return False  # The call itself will notice, and is then observed.
         if known.closure_changed() and known.policy.observe:
             return True
+        if known.observations is not None and known.observations.not_undone:
+            return False  # Each further trial would leave a trace too.
         # A function that carries state may change its own shapes, as one that grows a cache does.
         return known.policy.carries_state and self._trials < _TRIALS_OF_STATE and jax_api.is_eager()
 

@@ -291,6 +291,10 @@ def compiler_is_working() -> bool:
 # Autograd graphs
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def is_python_node(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 

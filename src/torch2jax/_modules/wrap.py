@@ -1,11 +1,14 @@
 """`wrap_module`: a module as a pure function of its weights."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from .._base.options import Options, check_choice
+from .._compat import torch_api
+from ..errors import DerivativeWarning
 from .apply import Apply
 from .checks import Arrays
 from .loading import Shardings, as_arrays
@@ -70,6 +73,13 @@ def wrap_module(
         else:
             frozen_ties.append(tie)
     warn_if_narrowed(params | state)
+    if hooked := [key for key, tensor in params.items() if torch_api.has_gradient_hooks(tensor)]:
+        warnings.warn(
+            f"{hooked[0]!r} has a gradient hook, which does not apply to JAX's copy of it. Do the "
+            "same to its gradient in JAX, as optax.masked or jax.tree.map can.",
+            DerivativeWarning,
+            stacklevel=2,
+        )
 
     name = type(module).__name__ + ("" if method == "forward" else f".{method}")
     parsed = Options.parse(options)

@@ -125,7 +125,7 @@ class ClosureScan:
         self._pending: collections.deque[Node] = collections.deque()
         self._waiting: dict[str, list[tuple[Node, Any]]] = collections.defaultdict(list)
         self._modules: list[Node] = []  # The Python modules that the user's own code can reach.
-        self._users_names: set[str] = set()  # Those of `names` that are not an installed package's.
+        self.users_names: set[str] = set()  # Those of `names` that are not an installed package's.
         self._unnamed: list[tuple[Node, Any, Any]] = []
         self._named = True
         # Most objects have a probe, by which the library tells at once that they are unchanged.
@@ -209,7 +209,7 @@ class ClosureScan:
         elif issubclass(cls, types.ModuleType):
             if not node.in_package:
                 self._modules.append(node)
-                self._follow_module(node, value, sorted(self._users_names))
+                self._follow_module(node, value, sorted(self.users_names))
         elif issubclass(cls, type):
             for base in value.__bases__:
                 self._link(node, base, None)
@@ -270,8 +270,8 @@ class ClosureScan:
                 if issubclass(type(module := function.__globals__.get(name)), types.ModuleType):
                     self._follow_module(node, module, names, data_only=True)
         else:
-            fresh = [name for name in names if name not in self._users_names]
-            self._users_names.update(fresh)
+            fresh = [name for name in names if name not in self.users_names]
+            self.users_names.update(fresh)
             for owner in self._modules:
                 self._follow_module(owner, owner.value, fresh)
 

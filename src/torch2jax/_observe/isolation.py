@@ -148,7 +148,20 @@ class Subject:
             elif node.named if alone else self._may_be_ours(node):
                 left = left or found[0].label
         self._copies = {}
-        return left
+        return left or self.advanced_iterator()
+
+    def advanced_iterator(self) -> str | None:
+        """The label of an iterator that a run may have advanced, which nothing can undo.
+
+        Some, such as `itertools.cycle`, hide their position. So it is enough that the code uses
+        `next`.
+        """
+        if "next" not in self.closure.users_names:
+            return None
+        iterators = (
+            n for n in self.closure.named if _is_users(n) and not holders.can_write(n.value)
+        )
+        return next((node.label() for node in iterators), None)
 
     def _may_be_ours(self, node: Node) -> bool:
         """Whether a change to this object is worth a warning, when another thread has run too."""

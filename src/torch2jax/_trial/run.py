@@ -146,7 +146,9 @@ def _trial(
             found = run_once()
             seen = found.observations
             assert seen is not None
-            if seen.changed or subject.may_have_drawn():
+            if subject.advanced_iterator():  # A second run would only take more of its items.
+                seen = dataclasses.replace(seen, carried_state=subject.advanced_iterator())
+            elif seen.changed or subject.may_have_drawn():
                 seen = _with_second_run(seen, run_once, history)
             subject.release()
             undo.close()  # It holds the tensors that it restores.
