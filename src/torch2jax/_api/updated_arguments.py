@@ -46,7 +46,7 @@ def with_stand_ins(
         earlier = [stand_in for stand_in in list(_stand_ins) if stand_in.stands_for(value)]
         for stand_in in earlier:
             stand_in.fix()  # This call expects to see what the earlier one has done to it.
-        if not earlier and trees.can_rebuild(value):
+        if not earlier and type(value).__weakrefoffset__ and trees.can_rebuild(value):
             groups[group][position] = stand_in = FreshArgument(value)
             _stand_ins.add(stand_in)
             replaced = True

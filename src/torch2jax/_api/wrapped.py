@@ -115,13 +115,13 @@ class Wrapped:
             note_use(self._function, specialisation.updated_containers, arrays)
         operands = arrays if key is None else (*arrays, key)
         try:
-            outputs = specialisation.run(*operands)
+            outputs = specialisation.staged.run(*operands)
         except (ValueError, RuntimeError) as error:
             own = failures.original(error)
             if own is None:
                 raise
             raise own from own.__cause__
-        return specialisation.result(outputs, arrays)
+        return specialisation.staged.result(outputs, arrays)
 
     def _like_example(self, position: int, value: Any) -> Any:
         """A number is an array where the example has one."""

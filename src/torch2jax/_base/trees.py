@@ -345,7 +345,7 @@ def can_rebuild(value: Any) -> bool:
         structure = flatten(value, (torch.Tensor,), every_object=True)[1]
     except ContractError:  # It contains itself.
         return False
-    return isinstance(structure, Branch) and bool(type(value).__weakrefoffset__)
+    return isinstance(structure, Branch)
 
 
 def outline(structure: Structure) -> list[Any]:

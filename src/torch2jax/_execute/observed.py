@@ -27,7 +27,11 @@ def run_observed(
 ) -> Any:
     """The function's result, or REPEAT if the call must be made again under the new policy."""
     inputs, known = signature.inputs, learned[signature]
-    with interrupts.deferred(), opened(inputs) as subject, contextlib.ExitStack() as modes:
+    with (
+        interrupts.deferred(),
+        opened(inputs, is_trial=False) as subject,
+        contextlib.ExitStack() as modes,
+    ):
         own = map(torch_api.generator_id, subject.closure.of_type(torch.Generator))
         cautious = Policy(shared_generators=frozenset(own))
         generators = randomness.CallGenerators(inputs, cautious, seed, context.passes > 0)

@@ -56,10 +56,12 @@ class ModuleMethod:
             return out, {name: self._current(skeleton, name) for name in state}
 
     @contextlib.contextmanager
-    def lend(self, train: bool | None) -> Iterator["LentModule"]:
+    def lend(self, train: bool | None, is_trial: bool) -> Iterator["LentModule"]:
         """This method on one skeleton, which is not reset between calls, for an observer."""
         pool = self._pools[train]
-        lent = LentModule(pool.take(), object.__new__(type(self)))
+        lent = LentModule(
+            pool.take(pool.idle_for_trials if is_trial else []), object.__new__(type(self))
+        )
         vars(lent.method).update(vars(self), _pools={train: lent})
         try:
             yield lent
@@ -111,7 +113,8 @@ class LentModule:
 
     def end(self, pool: Pool) -> None:
         if self._graphs_weights is None:
-            pool.give_back(self._skeleton)
+            self._skeleton.reset()
+            pool.idle_for_trials.append(self._skeleton)
         else:
             self._skeleton.fill(self._graphs_weights)
         self._graphs_weights = None

@@ -205,11 +205,14 @@ class Pool:
     def __init__(self, template: Skeleton) -> None:
         self.template = template
         self._idle: list[Skeleton] = []
+        # An observer goes on referring to the skeleton that it has seen, and lets go at any time.
+        # That would upset the count of references in a call, so no real call gets one of those.
+        self.idle_for_trials: list[Skeleton] = []
 
     @contextlib.contextmanager
     def filled(self, weights: dict[str, Tensor]) -> Iterator[Skeleton]:
         """A skeleton that holds `weights` for one call."""
-        skeleton = self.take()
+        skeleton = self.take(self._idle)
         references = skeleton.references()
         skeleton.fill(weights)
         try:
@@ -218,14 +221,11 @@ class Pool:
             skeleton.reset()
             raise
         if not skeleton.is_in_graph(references, weights):
-            self.give_back(skeleton)
+            skeleton.reset()
+            self._idle.append(skeleton)
 
-    def take(self) -> Skeleton:
+    def take(self, idle: list[Skeleton]) -> Skeleton:
         try:
-            return self._idle.pop()
+            return idle.pop()
         except IndexError:
             return self.template.clone()
-
-    def give_back(self, skeleton: Skeleton) -> None:
-        skeleton.reset()
-        self._idle.append(skeleton)

@@ -19,7 +19,6 @@ from torch import Tensor
 from .._base import trees
 from .._base.side_table import SideTable
 from .._compat import jax_api, torch_api
-from .._modes import locks
 from .._program.function import Function
 from .._program.signature import Inputs
 from . import holders
@@ -227,26 +226,11 @@ def _reverted(node: Node, found: list[Change]) -> Contents:
 
 
 @contextlib.contextmanager
-def opened(inputs: Inputs) -> Iterator[Subject]:
+def opened(inputs: Inputs, is_trial: bool = True) -> Iterator[Subject]:
     """The function as it is. A module is on a weightless copy, which is reset afterwards."""
     function = inputs.function
     if function.module is None:
         yield Subject(inputs)
     else:
-        with function.fn.lend(function.mode_in(inputs.structure)) as lent:  # type: ignore[attr-defined]
+        with function.fn.lend(function.mode_in(inputs.structure), is_trial) as lent:  # type: ignore[attr-defined]
             yield Subject(inputs, lent)
-
-
-@contextlib.contextmanager
-def isolated(inputs: Inputs) -> Iterator[Callable[..., Any]]:
-    """The function, taking its tensors flat, for runs on fake tensors that must leave no trace."""
-    with locks.lock_for(inputs.function, True) or locks.NO_LOCK, opened(inputs) as subject:
-
-        def call(*tensors: Tensor) -> Any:
-            return subject.run(tensors, *subject.arguments(tensors))
-
-        subject.begin(on_copy=True)
-        try:
-            yield call
-        finally:
-            subject.undo(torch_api.is_fake)
