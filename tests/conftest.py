@@ -10,6 +10,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 import jax
 import pytest
 import torch
+from torch.distributions import Distribution
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests compare with float32 results, so no GPU may round to TF32.
@@ -27,6 +28,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def platform(request):
     torch.manual_seed(1234)
+    Distribution.set_default_validate_args(True)  # torch.compile turns it off for the process.
     before = jax.config.jax_default_device
     jax.config.update("jax_default_device", jax.devices(request.param)[0])
     yield request.param

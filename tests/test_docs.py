@@ -8,7 +8,11 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("error::torch2jax.errors.StateWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.host,
+    pytest.mark.filterwarnings("error::torch2jax.errors.StateWarning"),
+]
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

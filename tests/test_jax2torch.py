@@ -320,6 +320,7 @@ def smooth(a, b):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.slow
 def test_gradcheck(dtype, randn, x64):
     f, inputs = jax2torch(smooth), (randn(2, dtype=dtype), randn(2, dtype=dtype))
     options = {"check_batched_grad": True, "fast_mode": inputs[0].is_cuda}
@@ -395,6 +396,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.slow
 def test_transforms(name, randn):
     w, x = randn(3, 3), randn(2, 3)
     close(TRANSFORMS[name](layer, w, x), TRANSFORMS[name](torch_layer, w.cpu(), x.cpu()), 1e-4)

@@ -166,6 +166,7 @@ def fsdp(mesh):
 
 
 @kinds
+@pytest.mark.slow
 def test_fsdp_on_a_language_model_holds_one_layer_at_a_time(kind, mesh_of, platform):
     mesh = mesh_of(kind, data=4)
     net = llama(hidden_size=64, intermediate_size=256, num_hidden_layers=12)

@@ -593,3 +593,12 @@ def test_a_gradient_hook_on_a_parameter():
     net.weight.register_hook(torch.zeros_like)
     with pytest.warns(DerivativeWarning, match="'weight' has a gradient hook"):
         wrap_module(net)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_set_whose_copy_has_another_order_is_not_state():
+    sizes = set(range(100))
+    sizes -= set(range(100)) - {3, 9, 64}  # Its table stays large.
+    assert list(sizes) != list(set(list(sizes)))
+    f = torch2jax(lambda x: x * len(sizes), fuse="strict")
+    close(jax.jit(jax.vmap(f))(jnp.ones((2, 3))), jnp.full((2, 3), 3.0))

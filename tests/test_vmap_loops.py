@@ -9,6 +9,7 @@ import torch
 from support import close, normal
 
 from torch2jax import torch2jax
+from torch2jax._execute.autograd import tapes
 from torch2jax._execute.statistics import Method, mappings_of
 from torch2jax.errors import PerformanceWarning
 
@@ -86,7 +87,9 @@ def test_a_graph_that_only_a_loop_can_build_warns():
 
 
 @pytest.mark.parametrize("when", [0, 2])
-def test_one_lack_of_memory_does_not_make_later_calls_loop(when):
+def test_one_lack_of_memory_does_not_make_later_calls_loop(when, monkeypatch):
+    # If other tests' graphs were there to be dropped, the call would be repeated instead.
+    monkeypatch.setattr(tapes, "drop_for_memory", lambda queue: 0)
     calls, x = [], normal(4, 3)
 
     def fn(v):

@@ -19,6 +19,7 @@ from torch2jax._base.options import Options
 from torch2jax._fusion import plan
 from torch2jax._primitive import fused
 
+pytestmark = pytest.mark.slow
 EVERYTHING = os.environ.get("TORCH2JAX_TEST_OPERATORS") == "all"
 # Each file of tests, with the library that it needs.
 FILES = {

@@ -33,6 +33,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.slow
 def test_a_write_reaches_every_alias(name):
     def fn(x):
         y = x * 2

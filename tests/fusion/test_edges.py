@@ -12,7 +12,7 @@ from torch import special
 
 from torch2jax._fusion.emit import to_numpy, torch_semantics
 
-pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.host, pytest.mark.filterwarnings("ignore::UserWarning")]
 NAN, INF = math.nan, math.inf
 SPECIAL = torch.tensor(
     [NAN, -INF, INF, -0.0, 0.0, -1, 1, -0.5, 0.5, -2.5, 2.5, -3, 3, -30, 30, 200]

@@ -12,6 +12,7 @@ from torch import nn
 
 from torch2jax import wrap_module
 
+pytestmark = pytest.mark.slow
 SIZES = {
     "hidden_size": 16,
     "intermediate_size": 24,

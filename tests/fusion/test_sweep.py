@@ -20,7 +20,7 @@ from torch2jax._base.convert import to_tensor
 from torch2jax._fusion.emit import to_numpy
 from torch2jax.errors import ContractError
 
-pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.host, pytest.mark.filterwarnings("ignore")]
 EVERYTHING = os.environ.get("TORCH2JAX_TEST_OPERATORS") == "all"
 QUICK = """
     addmm cumsum fft.rfft gather linalg.eigh linalg.slogdet linalg.solve sort scatter_reduce.amax

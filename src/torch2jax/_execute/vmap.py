@@ -79,7 +79,7 @@ def run_batched(
     folds, policy = _can_fold(signature, levels), learned[signature].policy
     if context.looped and not folds:
         return loop()  # The derivative that asked for this says why.
-    if policy.observe and learned[signature].has_been_observed:
+    if policy.observe and learned[signature].may_have_new_effects:
         # The closure has changed. If `torch.vmap` failed halfway, the loop would repeat any effect.
         return loop()
     choice = loops.Choice(

@@ -52,6 +52,7 @@ class Skeleton:
         self.owned = {id(copy) for key, copy in self._copies.items() if id(copy) != key}
         del self._copies, self._names, self._scratch, original, copy
         self.root = self.modules[0]
+        self.fewest_references = self.references()
 
     def clone(self) -> "Skeleton":
         return _copy_of(self.root, self.placeholders, self.scratch)
@@ -213,14 +214,16 @@ class Pool:
     def filled(self, weights: dict[str, Tensor]) -> Iterator[Skeleton]:
         """A skeleton that holds `weights` for one call."""
         skeleton = self.take(self._idle)
-        references = skeleton.references()
+        # Garbage from an earlier call may refer to a submodule and be collected during this one,
+        # which would cancel out a graph's reference. The lowest count ever seen has no such part.
+        skeleton.fewest_references = min(skeleton.fewest_references, skeleton.references())
         skeleton.fill(weights)
         try:
             yield skeleton
         except BaseException:
             skeleton.reset()
             raise
-        if not skeleton.is_in_graph(references, weights):
+        if not skeleton.is_in_graph(skeleton.fewest_references, weights):
             skeleton.reset()
             self._idle.append(skeleton)
 

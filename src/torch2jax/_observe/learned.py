@@ -50,7 +50,8 @@ class Learned:
         self.bindings = Bindings(signature.function, self._own)
         self.failed_calls = 0  # Those that `on_error="nan"` absorbed.
         self.history = History()  # Of the real calls that were observed.
-        self.has_been_observed = False
+        # Whether the next call, which is to be observed, may do what no earlier call has shown.
+        self.may_have_new_effects = False
         self.observe_next_call = False
         self.transformations: set[str] = set()  # See `note_transformation`.
         self._adopt(self._state(None, None))
@@ -96,6 +97,10 @@ class Learned:
         return self._current.watch
 
     def observe_again(self) -> None:
+        if self.observations is not None:
+            loops = self.policy.loop_always or self.policy.loop_for_derivatives
+            is_second_look = self.observe_next_call and self.is_current() and not loops
+            self.may_have_new_effects = not is_second_look
         self.observe_next_call = False
         self._enter(self._state(None, None))
 
@@ -115,7 +120,6 @@ class Learned:
             seen = dataclasses.replace(seen, covers_every_path=False)
         contract.check(self._signature.inputs, seen)
         state = self._state(watch, seen)
-        self.has_been_observed = True
         self._known = [*self._known[1 - _KNOWN_STATES :], state]
         self._enter(state)
         self._warn()
