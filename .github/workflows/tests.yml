@@ -30,6 +30,7 @@ jobs:
           python-version: "3.11"
       - run: scripts/lint
       - run: scripts/test
+      - run: scripts/test -m slow
       - run: scripts/gpu-compile 12 13
 
   mock-gpu:
