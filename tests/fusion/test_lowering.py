@@ -210,6 +210,7 @@ def test_a_module_on_the_calls_own_device(platform):
     close(jax.jit(jax.value_and_grad(strict(lambda x: net(x).sin().sum())))(x), expected, 1e-4)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="JAX repeats a constant for each use")
 def test_each_is_in_the_program_once():
     w = torch.randn(17, 17)
     f, g = strict(lambda x: (x @ w).sin()), strict(lambda x: (x @ w.T).sum())

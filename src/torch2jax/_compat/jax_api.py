@@ -271,3 +271,10 @@ def lower_partitioned(
     attributes["backend_config"] = mlir.ir.StringAttr.get(key)
     attributes["has_side_effect"] = mlir.ir.BoolAttr.get(has_side_effect)
     return results
+
+
+def single_device_sharding(device: Any, memory_kind: str | None = None) -> Any:
+    """JAX 0.12 deprecates the class for a function that older releases lack."""
+    public: Any = jax.sharding
+    make = getattr(public, "make_single_device_sharding", None) or public.SingleDeviceSharding
+    return make(device, memory_kind=memory_kind)

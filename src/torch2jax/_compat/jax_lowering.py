@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core
+from jax._src import config, core, mesh
 from jax._src.interpreters import mlir
 from jax.sharding import AbstractMesh
+
+_SETTING = "abstract_mesh_context_manager"  # Newer releases keep it in `mesh`.
+_ABSTRACT_MESH = getattr(mesh if hasattr(mesh, _SETTING) else config, _SETTING)
 
 
 def plain_types(avals: Sequence[Any]) -> tuple[Any, ...]:
@@ -54,8 +57,8 @@ def _with_wide_dimensions(ctx: Any) -> Any:
 @contextlib.contextmanager
 def _no_mesh() -> Iterator[None]:
     """The public way to set a mesh refuses one of another size."""
-    before = config.abstract_mesh_context_manager.swap_local(AbstractMesh((), ()))
+    before = _ABSTRACT_MESH.swap_local(AbstractMesh((), ()))
     try:
         yield
     finally:
-        config.abstract_mesh_context_manager.set_local(before)
+        _ABSTRACT_MESH.set_local(before)

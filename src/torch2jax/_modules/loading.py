@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import torch
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding
 from torch import Tensor
 
 from .._base.convert import to_array, to_tensor
@@ -39,7 +39,7 @@ def _as_array(label: str, key: str, weight: Any, shardings: Shardings | None) ->
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             with jax.default_device(device):
                 piece = to_array(weight[index], label)
-            home = SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+            home = jax_api.single_device_sharding(device, memory_kind=sharding.memory_kind)
             pieces.append(jax.device_put(piece, home))
         return jax.make_array_from_single_device_arrays(shape, sharding, pieces, dtype=dtype)
 

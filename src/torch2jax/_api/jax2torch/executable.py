@@ -91,7 +91,7 @@ class Executable:
             return outputs or [jnp.zeros(())]  # Taking an output is what waits for the computation.
 
         function.__name__ = program.origin.name  # Profiles show it.
-        sharding = jax.sharding.SingleDeviceSharding(self._jax_device)
+        sharding = jax_api.single_device_sharding(self._jax_device)
         types = [jax.ShapeDtypeStruct(c.shape, c.dtype, sharding=sharding) for c in self._carriers]
         with compat.x64_mode(program.origin.x64):
             return jax.jit(function, out_shardings=sharding).lower(*types).compile()

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._compat import jax2torch_api as compat
+from ..._compat import jax_api
 
 _ALIGNMENT = 16  # XLA's kernels assume it.
 
@@ -102,7 +103,7 @@ def make_xla_wait(device: torch.device) -> None:
 
 @functools.cache
 def _trivial_computation(device: torch.device) -> tuple[Tensor, Callable[..., Any]]:
-    sharding = jax.sharding.SingleDeviceSharding(jax_device(device))
+    sharding = jax_api.single_device_sharding(jax_device(device))
     token_type = jax.ShapeDtypeStruct((), "int32", sharding=sharding)
     compiled = jax.jit(jax.lax.neg).lower(token_type).compile()
     return torch.zeros((), dtype=torch.int32, device=device), compiled
