@@ -80,9 +80,9 @@ def changes(node: Node, before: Contents, after: Contents) -> list[Change]:
         pairs = zip((*before.keys, *before.values), (*after.keys, *after.values), strict=True)
         if all(a is b or holders.same(a, b) or _same_name(a, b) for a, b in pairs):
             return []
-        if issubclass(type(node.value), set | frozenset):  # A set's copy may have another order.
-            if set(map(_identity, before.values)) == set(map(_identity, after.values)):
-                return []
+        is_set = issubclass(type(node.value), set | frozenset)  # Its copy may have another order.
+        if is_set and set(map(_identity, before.values)) == set(map(_identity, after.values)):
+            return []
     old, new = ({_identity(k): (k, v) for k, v in zip(*c, strict=True)} for c in (before, after))
     found = []
     for identity, (key, _) in (old | new).items():
