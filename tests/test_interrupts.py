@@ -14,7 +14,6 @@ import torch
 from support import close, normal
 
 from torch2jax import torch2jax
-from torch2jax._compat.thread_state import PristineState
 from torch2jax._modes import locks
 
 
@@ -100,8 +99,6 @@ def test_an_interrupt_anywhere_leaves_the_thread_as_it_was(make, context, stride
                 break
     assert position > 5
     close(step(x), expected)
-    if torch.__version__ < "2.8" and context is not contextlib.nullcontext:
-        PristineState.leave()  # There, a caller's own hooks cannot be told from those left behind.
     close(torch.func.grad(torch.sin)(torch.zeros(())), 1.0)  # It refuses to run under hooks.
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._compat import jax_api
+from .._compat import jax_api, thread_state
 from .._compat.call_state import is_inside_call
 from ..errors import NeedsValues
 from . import pytrees, trees
@@ -146,7 +146,7 @@ def j2t(x: jax.Array, via: str = "dlpack") -> Tensor:
         (device,) = x.devices()
         return to_tensor(x).to("cpu" if device.platform == "cpu" else device.local_hardware_id)
     float8 = dtype.is_floating_point and dtype.itemsize == 1
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), thread_state.without_torch_func():
         tensor = torch.from_dlpack(jax.lax.bitcast_convert_type(x, jnp.uint8) if float8 else x)
         if tensor.is_cuda:
             tensor = _to_gpu(tensor)

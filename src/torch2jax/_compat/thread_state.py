@@ -59,6 +59,23 @@ def _pop_hooks_down_to(hooks: Any) -> None:
         _C._autograd._pop_saved_tensors_default_hooks()
 
 
+def _pop_all_hooks() -> None:
+    with contextlib.suppress(RuntimeError):  # That ends the loop, once there are none.
+        while True:
+            _C._autograd._pop_saved_tensors_default_hooks()
+
+
+def drop_unreadable_hooks() -> None:
+    """After an interrupt, where hooks that it left behind cannot be told from the caller's own."""
+    if not _CAN_READ_HOOKS:
+        _pop_all_hooks()
+
+
+def without_torch_func() -> Any:
+    """In this block, new tensors have storage even inside `torch.func.grad` and its kind."""
+    return _C._DisableFuncTorch()
+
+
 class ThreadState:
     """A record of the thread's settings. Making one changes nothing.
 
@@ -96,9 +113,7 @@ class PristineState:
     @staticmethod
     def leave() -> None:
         _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
-        with contextlib.suppress(RuntimeError):  # That ends the loop, once there are none.
-            while True:
-                _C._autograd._pop_saved_tensors_default_hooks()
+        _pop_all_hooks()
         _set_modes([], [])
         # A dispatch mode also sets these, and `torch.compile` does nothing while they are set.
         for name, value in list(vars(_python_dispatch).items()):

@@ -5,6 +5,7 @@ import sys
 import threading
 from typing import Any
 
+from .._compat import thread_state
 from .._modes import locks, randomness
 
 
@@ -21,6 +22,7 @@ def interrupt_in(error: BaseException | None) -> KeyboardInterrupt | None:
 def recover() -> None:
     """Does the cleanup that the interrupt may have skipped. The handler resets torch's state."""
     gc.collect()  # An abandoned context manager would otherwise end at some later time.
+    thread_state.drop_unreadable_hooks()
     randomness.forget_thread()
     locks.release_thread()
 

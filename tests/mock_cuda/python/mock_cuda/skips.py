@@ -16,6 +16,9 @@ SKIPS = {
     "it has no cuSOLVER, which JAX's side of the comparison needs": [
         "test_calls.py::test_cholesky_of_an_input_plus_a_closed_over_tensor",
     ],
+    "it has no cuSOLVER, which a fused factorisation needs": [
+        "fusion/test_lowering.py::test_a_failure_gives_nan_in_its_own_lane",
+    ],
     "it has no CUPTI, so the profiler records nothing of a GPU": [
         "test_calls.py::test_calls_show_under_the_functions_name",
     ],
