@@ -216,7 +216,8 @@ def test_each_is_in_the_program_once():
     f, g = strict(lambda x: (x @ w).sin()), strict(lambda x: (x @ w.T).sum())
     loss = lambda x: g(jax.lax.scan(lambda x, _: (f(x), None), f(x), length=2)[0])
     text = jax.jit(jax.value_and_grad(loss)).lower(normal(17)).as_text()
-    assert len(re.findall(r"constant dense.*tensor<17x17xf32>", text)) == 1
+    lines = re.findall("constant dense.*|@main.*", text)  # JAX 0.12 makes it an argument.
+    assert "".join(lines).count("tensor<17x17xf32>") == 1
 
 
 def test_one_that_only_the_backward_pass_reads_is_current_too():

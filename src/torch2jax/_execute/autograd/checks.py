@@ -143,7 +143,8 @@ def _is_linear(made: Sequence[Tensor], given: Sequence[Tensor], traced: bool) ->
     terms += [-t.detach().double().abs() for t in made]
     error, scale = (sum(f(t).sum() for t in terms) for f in (torch.positive, torch.abs))
     noise = sum(torch.finfo(g.dtype).eps * g.detach().double().abs().sum() for g in given)
-    failed = abs(error) > 0.03 * scale + 4 * noise  # bfloat16 must pass, and so must NaN.
+    limit: Any = 0.03 * scale + 4 * noise  # bfloat16 must pass, and so must NaN.
+    failed: Any = abs(error) > limit
     if traced:  # `g.sign()` has passed so far. So the test with data becomes a part of the graph.
         torch_api.aten._assert_async.msg(~failed, TRACED_LINEARITY)
         return True
