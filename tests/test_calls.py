@@ -203,6 +203,7 @@ def test_any_result_layout(name):
         close(f(x), LAYOUTS[name](tensor(x)).to_dense(), tol=0)
 
 
+@pytest.mark.slow
 def test_large_results_written_in_place():
     kept = []
 

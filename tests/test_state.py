@@ -174,6 +174,7 @@ def test_a_large_closure_hides_nothing():
     close(torch2jax(lambda x: net(x) + data[0][0])(X), X - 2)
 
 
+@pytest.mark.host
 def test_the_scan_runs_none_of_the_users_code_and_has_no_depth_limit():
     def refuse(*_):
         raise NotImplementedError
@@ -250,6 +251,7 @@ def test_a_pullback_keeps_the_closure_of_its_forward_call():
     assert (f(jnp.float32(1)), pullback(1.0)[0]) == (3, 2)
 
 
+@pytest.mark.host
 def test_caches_and_write_only_attributes_are_no_state():
     class Caching(nn.Linear):
         table = None

@@ -350,3 +350,7 @@ def forget_weight_identity(attributes: dict[str, Any]) -> None:
     """Stops a copied RNN from noticing new weights: on CUDA it would repack them in place."""
     if any(isinstance(r, weakref.ref) for r in attributes.get("_flat_weight_refs", ())):
         attributes["_flat_weight_refs"] = [None] * len(attributes["_flat_weight_refs"])
+
+
+# These read their operands' memory from the host without checking the device, and crash on a GPU's.
+HOST_ONLY_FUNCTIONS = (torch._sobol_engine_draw, torch._sobol_engine_ff_)

@@ -61,6 +61,12 @@ class History:
             self.from_arguments.discard(storage)
             self._origins[storage] = self._origins.get(sources[0], sources[0]) if sources else 0
 
+    def write_home(self, replica: int, original: int) -> None:
+        """A write to a replica counts as one to its original, though a trial never sends it."""
+        self._origins[original] = self._origins.get(replica, replica)
+        if replica in self.from_arguments:
+            self.from_arguments.add(original)
+
     def first_change(self) -> str | None:
         return next(iter(self._first[1]), None) if self._first else None
 

@@ -143,6 +143,9 @@ class Observer:
         if self._undo and self._fakes is None and changes:
             values = [t.detach().to_dense().clone() for t in results]
         written = seen.written_closed_over
+        for storage in self._written & self._captured.keys():
+            original = self._router.original(self._captured[storage])
+            self._history.write_home(storage, torch_api.storage_id(original))
         self._history.end(subject, results, changes, written, self._read_data, values)
         if not self._undo and self._accumulated:  # That needs no second call to show it.
             label = label_of(subject, self._router.original(self._accumulated[0]))
