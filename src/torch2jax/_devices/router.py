@@ -17,7 +17,13 @@ from .mixing import CPU, TO_NUMPY, copy_to, hides_writes, may_hide_writes
 from .replicas import Replicas, overlap, stamp_of
 
 _EXPOSE_MEMORY = (*TO_NUMPY, Tensor.cpu)
-_READ_VALUES: tuple = (Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__float__, Tensor.__int__)
+_READ_VALUES: tuple = (
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.__bool__,
+    Tensor.__float__,
+    Tensor.__int__,
+)
 _READ_VALUES += torch_api.HOST_ONLY_FUNCTIONS
 _ACCESS_GRAD = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
 _COPY_DEVICE = (Tensor.to, Tensor.type_as)
