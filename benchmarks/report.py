@@ -48,7 +48,7 @@ def memory_table(rows: dict[str, dict[str, list[float]]]) -> str:
     return table(
         ["Peak MB (of which the step's own)", *names],
         [
-            [title, *("{:.0f} ({:.0f})".format(*row[name]) for name in names)]
+            [title, *("{:.0f} ({:.0f})".format(*row[n]) if n in row else "" for n in names)]
             for title, row in rows.items()
         ],
     )
