@@ -8,8 +8,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already use the cor
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
+import numpy as np
 import pytest
 import torch
+from jax.sharding import AxisType, Mesh
 from torch.distributions import Distribution
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -46,6 +48,15 @@ def devices(platform):
         return found[:count]
 
     return take
+
+
+@pytest.fixture
+def mesh_of(devices):
+    def make(kind, **sizes):
+        grid = np.reshape(devices(np.prod(list(sizes.values()))), list(sizes.values()))
+        return Mesh(grid, tuple(sizes), axis_types=(getattr(AxisType, kind),) * len(sizes))
+
+    return make
 
 
 @pytest.fixture

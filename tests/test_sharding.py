@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from jax import P
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from support import XLA_ERRORS, close, normal, tensor
 from torch import nn
 
@@ -18,15 +18,6 @@ from torch2jax import torch2jax, wrap_module
 KEY = jax.random.key(0)
 kinds = pytest.mark.parametrize("kind", ["Explicit", "Auto"])
 reference = lambda w, x: jnp.tanh(x @ w)
-
-
-@pytest.fixture
-def mesh_of(devices):
-    def make(kind, **sizes):
-        grid = np.reshape(devices(np.prod(list(sizes.values()))), list(sizes.values()))
-        return Mesh(grid, tuple(sizes), axis_types=(getattr(AxisType, kind),) * len(sizes))
-
-    return make
 
 
 def put(mesh, tree, *spec):

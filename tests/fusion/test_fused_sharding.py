@@ -10,7 +10,7 @@ import pytest
 import torch
 from fused_support import custom_operator, optimised, strict
 from jax import P
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from support import close, normal, tensor
 from torch import nn
 
@@ -22,15 +22,6 @@ BIAS = torch.linspace(-1, 1, 4)
 layer = lambda w, x: (x @ w + BIAS).tanh()
 reference = lambda w, x: jnp.tanh(x @ w + BIAS.numpy())
 hyperbolic = custom_operator("tanh", torch.tanh, lambda x, g: g / x.cosh() ** 2)
-
-
-@pytest.fixture
-def mesh_of(devices):
-    def make(kind, **sizes):
-        grid = np.reshape(devices(np.prod(list(sizes.values()))), list(sizes.values()))
-        return Mesh(grid, tuple(sizes), axis_types=(getattr(AxisType, kind),) * len(sizes))
-
-    return make
 
 
 def put(mesh, tree, *spec):
