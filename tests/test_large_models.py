@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import test_sharding
 import torch
 from jax import P
 from jax.sharding import NamedSharding
@@ -20,7 +19,6 @@ from torch2jax._modules import loading
 from torch2jax.errors import ContractError, PerformanceWarning
 
 MASK = np.float32([1, 0.5])
-mesh_of = test_sharding.mesh_of
 
 
 def scalar_loss(how):

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import test_sharding
 import torch
 from jax import P
 from jax.sharding import NamedSharding
@@ -18,7 +17,6 @@ from torch import nn
 from torch2jax import wrap_module, write_back
 
 pytestmark = pytest.mark.filterwarnings("error::torch2jax.errors.StateWarning")
-mesh_of = test_sharding.mesh_of
 X = np.asarray(normal(8, 4))
 
 
