@@ -121,8 +121,6 @@ def test_resnet50_fine_tunes(transformers, tmp_path):
         activation.inplace = True
     counter = model.resnet.embedder.embedder.normalization.num_batches_tracked
     initial_count = int(counter)
-    # The first call would set this, and the hub's threads would keep us from undoing that.
-    model.config.problem_type = "single_label_classification"
     images = normal(2, 3, 64, 64)
 
     reference = fine_tune(model, 1e-4, pixel_values=images, labels=jnp.array([3, 281], jnp.int32))

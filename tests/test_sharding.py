@@ -237,18 +237,17 @@ def test_side_effects_happen_on_each_device(form, calls, mesh_of):
 
 
 def test_devices_run_concurrently(devices, platform):
-    """The data arms the barrier, since the call after a change to the closure runs alone."""
-    barrier = threading.Barrier(2)
+    barrier, armed = threading.Barrier(2), []
 
     def fn(x):
-        if (x == 7).all():
+        if armed:
             barrier.wait(timeout=20)
         return x + 1
 
     mapped = jax.pmap(torch2jax(fn), devices=devices(2))
     mapped(X[:2]).block_until_ready()
-    sevens = jnp.full_like(X[:2], 7)
-    close(mapped(sevens), sevens + 1)
+    armed.append(True)
+    close(mapped(X[:2]), X[:2] + 1)
 
 
 @pytest.mark.parametrize("declared", [False, True])

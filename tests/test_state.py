@@ -161,6 +161,12 @@ def test_an_iterator_that_the_trial_advances_is_named(make):
         torch2jax(lambda x: x * float(next(steps)))(X)
 
 
+def test_an_iterator_that_a_loop_advances_is_named():
+    steps = itertools.cycle([1.0, 2.0, 3.0])
+    with pytest.warns(StateWarning, match="steps changed during the trial"):
+        torch2jax(lambda x: x * sum(itertools.islice(steps, 2)))(X)
+
+
 def test_a_large_closure_hides_nothing():
     class Centre(nn.Module):
         mean = None
@@ -575,6 +581,107 @@ def test_a_cache_of_the_weights_from_before_the_wrapping():
     close(apply(params, state, X)[0], net(tensor(X)))
     apply, params, state = wrap_module(net)
     with pytest.warns(StateWarning, match=r"reads self\.cache, which was computed"):
+        apply(params, state, X)
+
+
+def in_an_attribute(net, make):
+    if net.cache is None:
+        net.cache = make()
+    return net.cache
+
+
+def in_a_new_attribute(net, make):
+    if not hasattr(net, "pair"):
+        net.pair = 0, make()
+    return net.pair[1]
+
+
+def in_a_dict(net, make):
+    if "key" not in net.table:
+        net.table["key"] = make()
+    return net.table["key"]
+
+
+def in_a_helper(net, make):
+    return in_an_attribute(net.helper, make)
+
+
+class Keeping(nn.Linear):
+    def __init__(self, keep, compute, needs_data=False):
+        super().__init__(2, 2)
+        self.register_buffer("frequencies", torch.ones(2))
+        self.cache, self.table, self.helper = None, {}, types.SimpleNamespace(cache=None)
+        self.keep, self.compute, self.needs_data = keep, compute, needs_data
+        self.constant = torch.tensor(2.0)
+
+    def forward(self, x):
+        assert not self.needs_data or x.isfinite().all()
+        return self.constant * super().forward(x) * self.keep(self, lambda: self.compute(self, x))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("needs_data", [False, True])
+@pytest.mark.parametrize(
+    ("keep", "label"),
+    [
+        (in_an_attribute, r"\.cache"),
+        (in_a_new_attribute, r"\.pair"),
+        (in_a_dict, r"\.table\['key'\]"),
+        (in_a_helper, r"\.helper\.cache"),
+    ],
+)
+def test_a_cache_of_the_weights_that_was_filled_without_a_graph(keep, label, needs_data):
+    net = nn.Sequential(Keeping(keep, lambda net, x: net.bias.exp(), needs_data))
+    with torch.no_grad():
+        expected = net(tensor(X))
+    apply, params, state = wrap_module(net)
+    with pytest.warns(StateWarning, match=rf"reads self\[0\]{label}, which was computed"):
+        close(apply(params, state, X)[0], expected)
+    close(keep(net[0], None), net[0].bias.exp())
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda net, x: torch.arange(2.0),
+        lambda net, x: net.frequencies.cos(),
+        lambda net, x: (x * net.bias).mean(),  # An initialisation from data, which is meant to stay.
+    ],
+)
+def test_other_tensors_from_before_the_wrapping_are_constants(compute):
+    net = Keeping(in_an_attribute, compute)
+    with torch.no_grad():
+        expected = net(tensor(X))
+    apply, params, state = wrap_module(net)
+    close(apply(params, state, X)[0], expected)
+
+
+def test_a_modules_helper_object_is_left_alone_while_another_thread_runs(busy_thread):
+    class Configured(nn.Linear):
+        def forward(self, x):
+            time.sleep(0.01)
+            self.config.kind = self.config.kind or "regression"
+            return super().forward(x)
+
+    busy_thread(lambda: None)
+    net = Configured(2, 2)
+    net.config = types.SimpleNamespace(kind=None)
+    apply, params, state = wrap_module(net)
+    jax.eval_shape(apply, params, state, X)
+    assert net.config.kind is None
+    close(apply(params, state, X)[0], net(tensor(X)))
+
+
+def test_the_way_to_an_original_weight_is_named():
+    class Helped(nn.Linear):
+        def forward(self, x):
+            return x + self.helper.bias
+
+    net = Helped(2, 2)
+    net.helper = types.SimpleNamespace(bias=net.bias)
+    apply, params, state = wrap_module(net)
+    with pytest.raises(ContractError, match=r"original module's 'bias' .*self\.helper\.bias"):
         apply(params, state, X)
 
 

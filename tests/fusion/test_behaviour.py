@@ -25,7 +25,8 @@ EVERYTHING = os.environ.get("TORCH2JAX_TEST_OPERATORS") == "all"
 FILES = {
     **dict.fromkeys(("calls", "compositions", "errors", "gradients", "higher_order"), "torch"),
     **dict.fromkeys(("lost_derivatives", "modules", "peer", "random", "sharding"), "torch"),
-    **dict.fromkeys(("tracing", "unfused", "vmap"), "torch"),
+    **dict.fromkeys(("tracing", "unfused", "vmap", "habits", "weights", "scan"), "torch"),
+    **dict.fromkeys(("compile", "decoding", "large_models", "state", "state_property"), "torch"),
     "nnx": "flax",
     "equinox": "equinox",
 }

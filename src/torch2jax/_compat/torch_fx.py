@@ -71,6 +71,12 @@ def handles_own_operators(kind: type) -> bool:
     return not (inherited or disabled or issubclass(kind, FakeTensor))
 
 
+def global_module_hooks() -> list[int]:
+    """The ids of the hooks that torch runs around every module."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [i for kind in kinds for i in getattr(torch.nn.modules.module, f"_global_{kind}_hooks")]
+
+
 def in_backward_pass() -> bool:
     return _C._current_graph_task_id() != -1
 

@@ -162,9 +162,9 @@ class Runner:
             return run()
         if gpu is not None:
             gpu.drain()
-        with lock:
+        with locks.taken(lock, self._function, lambda: self._learned.policy) as has_turn:
             # The call that held the lock may have found that there is no need to take turns.
-            if self._lock(queue) is not None:
+            if has_turn and self._lock(queue) is not None:
                 if gpu is None:
                     return run()
                 gpu.after_locking()

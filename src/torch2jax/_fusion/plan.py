@@ -60,7 +60,8 @@ class Plan:
                 raise ContractError(
                     f"What {self.signature.function.name} closes over has changed since JAX traced "
                     f"the call, so {task.program.describe()} would be that of another function. "
-                    "Trace it again, under a new jit, or pass the value as an argument."
+                    "Pass the value as an argument, or call jax.clear_caches() so that JAX traces "
+                    "it again."
                 )
             self._graphs[key] = trace(task, shapes)
         return self._graphs[key]
@@ -144,4 +145,5 @@ def give_up(function: Function, obstacle: str) -> None:
 
 
 def _settings() -> tuple[Any, ...]:
-    return compat.matmul_precision(), compat.convolution_precision(), torch.get_default_dtype()
+    precisions = compat.matmul_precision(), compat.convolution_precision()
+    return precisions, torch.get_default_dtype(), compat.global_module_hooks()

@@ -98,6 +98,7 @@ def _capture(program: Program, run: _Run, shapes: Sequence[tuple[int, ...]]) -> 
         torch_api.pristine_thread(),
         jax_api.computations_refused(),
         locks.lock_for(signature.function, True) or locks.NO_LOCK,
+        locks.uncompiled(),  # Or dynamo would give up on that code for good.
         opened(signature.inputs) as subject,
     ):
         subject.begin(on_copy=True)

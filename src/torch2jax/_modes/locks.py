@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -12,10 +12,12 @@ import torch
 from .. import _core
 from .._base.side_table import SideTable
 from .._program.function import Function
+from .._program.policy import Policy
 
 # One lock serves all the functions that change shared state, because two of them may share it.
 PROCESS_LOCK = threading.RLock()
 NO_LOCK = contextlib.nullcontext()
+_PATIENCE = 5  # Seconds.
 
 
 @dataclasses.dataclass
@@ -38,6 +40,27 @@ def lock_for(function: Function, needed: bool) -> Any:
     if isinstance(lock, bool):
         return PROCESS_LOCK if lock else None
     return lock
+
+
+@contextlib.contextmanager
+def taken(lock: Any, function: Function, policy: Callable[[], Policy]) -> Iterator[bool]:
+    """Holds a lock from `lock_for`, and gives True. It gives False if it goes ahead without.
+
+    The call after a change to the closure takes the lock only as a precaution. If the function's
+    calls wait for each other across devices, the one that holds the lock would never end.
+    """
+    if not policy().has_overlapped or lock_for(function, False) is not None:
+        with lock:
+            yield True
+        return
+    while not lock.acquire(timeout=_PATIENCE):
+        if policy().has_overlapped:
+            yield False
+            return
+    try:
+        yield True
+    finally:
+        lock.release()
 
 
 def note_modules(function: Function, modules: Iterable[torch.nn.Module], changes: bool) -> None:

@@ -5,7 +5,6 @@ over. Each message names what else the function depends on or changes, and the r
 """
 
 from .._base.warn import warn_once
-from .._compat import torch_api
 from .._program.function import Function
 from .._program.observations import Observations
 from .._program.operand import Role
@@ -54,14 +53,14 @@ def _check_module(inputs: Inputs, seen: Observations) -> None:
             "neither a parameter nor a buffer, so it has no values. Make it on the CPU, or "
             "register it as a buffer."
         )
-    closed_over = set(map(torch_api.storage_id, seen.closed_over))
-    for key, tensor in function.module.originals.items():
-        if torch_api.storage_id(tensor) in closed_over:
-            raise ContractError(
-                f"{function.name} reaches the original module's {key!r} through a global, a helper "
-                "object or a stored view, so it would ignore the value that it is given. Reach "
-                "it through the module in each call: `self`, or a hook's first argument."
-            )
+    if seen.original_weight:
+        key, label = seen.original_weight
+        raise ContractError(
+            f"{function.name} reaches the original module's {key!r} through a global, a helper "
+            f"object or a stored view ({label}), so it would ignore the value that it is given. If "
+            "that lies in a cache, clear it before you wrap the module. Otherwise reach the weight "
+            "through the module in each call: `self`, or a hook's first argument."
+        )
     for index in sorted(seen.written_inputs):
         if inputs.operands[index].role is Role.PARAMETER:
             message = (

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from .._base.trees import SCALARS
 from .._compat import torch_api
+from .._program.operand import Role
+from .._program.signature import Inputs
 from . import holders
 from .closure import Change
 from .isolation import Subject
@@ -28,6 +30,7 @@ class History:
     def __init__(self) -> None:
         self.runs = 0
         self.from_arguments: set[int] = set()  # Computed from the data that this run was given.
+        self._from_parameters: set[int] = set()
         self._origins: dict[int, int] = {}
         self._first: tuple[int, dict[str, int]] | None = None  # Its results, and what it left.
         self._first_values: list[Tensor] | None = None
@@ -36,13 +39,14 @@ class History:
         self.is_erratic = False  # Two runs differed, though neither was seen to change anything.
         self.stores_arguments = False  # A run has left floating-point values from its data.
 
-    def start(self, arguments: Sequence[Tensor], data: Iterable[int]) -> None:
-        """`data` has the indices of the user's own arguments, as opposed to a module's weights."""
+    def start(self, arguments: Sequence[Tensor], inputs: Inputs) -> None:
         for storage in self.from_arguments:  # So that a result which uses one of these differs.
             self._origins[storage] = hash(("earlier", self._origins.get(storage)))
-        self.from_arguments = {torch_api.storage_id(arguments[i]) for i in data}
-        for i, tensor in enumerate(arguments):
-            self._origins[torch_api.storage_id(tensor)] = hash(("argument", i))
+        ids = [torch_api.storage_id(tensor) for tensor in arguments]
+        self.from_arguments = {ids[i] for i in inputs.indices(Role.ARGUMENT)}
+        self._from_parameters = {ids[i] for i in inputs.parameters}
+        for i, storage in enumerate(ids):
+            self._origins[storage] = hash(("argument", i))
 
     def note(self, recipe: Any, sources: Sequence[int], targets: Sequence[int]) -> None:
         """An operator has read the storages `sources`, and has made or written `targets`."""
@@ -50,10 +54,11 @@ class History:
         origin = hash((recipe, *[origins.get(storage, storage) for storage in sources]))
         for k, storage in enumerate(targets):
             origins[storage] = origin + k
-        if self.from_arguments.isdisjoint(sources):
-            self.from_arguments.difference_update(targets)  # An id may be that of a freed storage.
-        else:
-            self.from_arguments.update(targets)
+        for derived in (self.from_arguments, self._from_parameters):
+            if derived.isdisjoint(sources):
+                derived.difference_update(targets)  # An id may be that of a freed storage.
+            else:
+                derived.update(targets)
 
     def alias(self, sources: Sequence[int], copies: Iterable[int]) -> None:
         """The bridge has copied a tensor to another device, which is no part of its history."""
@@ -114,6 +119,11 @@ class History:
         """Whether the new value is a number, or holds a tensor computed from the arguments."""
         stored = map(torch_api.storage_id, subject.new_objects(change.new).of_type(Tensor))
         return _has_numbers(subject, change.new) or not self.from_arguments.isdisjoint(stored)
+
+    def caches_parameters(self, subject: Subject, change: Change) -> bool:
+        """Whether the new value holds a tensor computed from the parameters, and not from data."""
+        stored = set(map(torch_api.storage_id, subject.new_tensors(change.new)))
+        return bool((stored - self.from_arguments) & self._from_parameters)
 
     def _origin(self, tensor: Tensor) -> int:
         storage = torch_api.storage_id(tensor)

@@ -10,6 +10,7 @@ one of the run's own tensors.
 """
 
 import contextlib
+import io
 import operator
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
@@ -52,7 +53,7 @@ class Subject:
 
     def begin(self, on_copy: bool) -> None:
         """Starts a trial, from the state that was recorded."""
-        self._copies = structural_copy(self.closure) if on_copy and self._lent is None else {}
+        self._copies = structural_copy(self.closure, self.is_lent) if on_copy else {}
         self._old = self.closure.nodes.keys() | set(map(id, self._copies.values()))
 
     def arguments(
@@ -109,7 +110,7 @@ class Subject:
             shared = [
                 change
                 for change in shared
-                if not (self._has_copy(change.node) or _is_global_generator(change.node))
+                if not (self.has_copy(change.node) or _is_global_generator(change.node))
                 and (self.new_tensors(change.new) or (_is_users(change.node) and not is_trial))
             ]
         return found + shared
@@ -129,8 +130,12 @@ class Subject:
 
     def release(self) -> None:
         """Resets a module's weightless copy, as the end of any call does."""
-        if self._lent is not None:
-            self._lent.reset()
+        if self._lent is None:
+            return
+        for identity, made in self._copies.items():
+            if id(made) == identity:
+                holders.write(made, self.closure.nodes[identity].contents)
+        self._lent.reset()
 
     def undo(self, is_ours: Callable[[Tensor], bool]) -> str | None:
         """Puts back the user's own objects. Returns the label of one that had to be left."""
@@ -152,21 +157,21 @@ class Subject:
     def advanced_iterator(self) -> str | None:
         """The label of an iterator that a run may have advanced, which nothing can undo.
 
-        Some, such as `itertools.cycle`, hide their position. So it is enough that the code uses
-        `next`.
+        Some, such as `itertools.cycle`, hide their position. So it is enough that the function is
+        seen to refer to one.
         """
-        if "next" not in self.closure.users_names:
-            return None
-        iterators = (
-            n for n in self.closure.named if _is_users(n) and not holders.can_write(n.value)
-        )
-        return next((node.label() for node in iterators), None)
+        for node in self.closure.named:
+            if _is_users(node) and not holders.can_write(node.value):
+                is_used = type(node.key) is not trees.Attribute or node.key in self.closure.names
+                if is_used and not issubclass(type(node.value), io.IOBase):  # A log, most often.
+                    return node.label()
+        return None
 
     def _may_be_ours(self, node: Node) -> bool:
         """Whether a change to this object is worth a warning, when another thread has run too."""
-        return _is_users(node) and not (self._has_copy(node) or _is_global_generator(node))
+        return _is_users(node) and not (self.has_copy(node) or _is_global_generator(node))
 
-    def _has_copy(self, node: Node) -> bool:
+    def has_copy(self, node: Node) -> bool:
         return id(node.value) in self._copies
 
     def _changes_in_copy(self, identity: int) -> list[Change]:
@@ -182,7 +187,8 @@ class Subject:
         lent, shared = [], []
         for change in self.closure.changes():
             if self.is_lent(change.node):
-                lent.append(change)
+                if not self.has_copy(change.node):  # Or it is its own, and was compared as that.
+                    lent.append(change)
             # To import a module or define a class on first use is no change of state, and must
             # stay.
             elif not (change.old is holders.ABSENT and holders.is_definition(change.new)):
@@ -232,5 +238,5 @@ def opened(inputs: Inputs, is_trial: bool = True) -> Iterator[Subject]:
     if function.module is None:
         yield Subject(inputs)
     else:
-        with function.fn.lend(function.mode_in(inputs.structure), is_trial) as lent:  # type: ignore[attr-defined]
+        with function.fn.lend(function.mode(inputs.structure), is_trial) as lent:  # type: ignore[attr-defined]
             yield Subject(inputs, lent)

@@ -102,7 +102,11 @@ class Learned:
             is_second_look = self.observe_next_call and self.is_current() and not loops
             self.may_have_new_effects = not is_second_look
         self.observe_next_call = False
-        self._enter(self._state(None, None))
+        state = self._state(None, None)
+        if self.policy.has_overlapped or not self.policy.take_turns:
+            unknown = dataclasses.replace(state.policy, has_overlapped=True)
+            state = dataclasses.replace(state, policy=unknown)
+        self._enter(state)
 
     def record(
         self, seen: Observations | None, subject: Subject | None = None, own: Iterable[Place] = ()

@@ -98,7 +98,7 @@ class Observer:
         versions = [torch_api.version(torch_api.unwrapped(t)) for t in tensors]
         self._made.update(ids)
         self._derived.update(ids)
-        self._history.start(tensors, inputs.indices(Role.ARGUMENT))
+        self._history.start(tensors, inputs)
         self._seen.device_type = device.type
         self._router = Router(device, replicas_of[inputs.function], self._quiet)
         self._gpu_generators = gpu_generators.SavedGenerators()
@@ -150,7 +150,11 @@ class Observer:
         if not self._undo and self._accumulated:  # That needs no second call to show it.
             label = label_of(subject, self._router.original(self._accumulated[0]))
             self._history.carried = self._history.carried or label
-        if subject.inputs.function.module:
+        if module := subject.inputs.function.module:
+            read = set(map(torch_api.storage_id, seen.closed_over))
+            for key, weight in module.originals.items():
+                if seen.original_weight is None and torch_api.storage_id(weight) in read:
+                    seen.original_weight = key, label_of(subject, weight)
             stale = (t for t in seen.closed_over if t.grad_fn is not None)
             seen.computed_earlier = next((label_of(subject, t) for t in stale), None)
         if not self._undo and self._history.carried is None:

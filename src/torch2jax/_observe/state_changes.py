@@ -29,6 +29,7 @@ def describe_changes(
     reset = [c.label for c in changes if subject.is_lent(c.node)]
     fields = {
         "changed": history.latest_changes,
+        "weight_caches": tuple(c.label for c in changes if history.caches_parameters(subject, c)),
         "rebinds_state": rebinds,
         "stores_tensors": bool(stored),
         "carried_state": history.carried,

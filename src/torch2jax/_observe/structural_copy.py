@@ -5,6 +5,7 @@ functions, so a lambda would go on using the original of whatever it closes over
 """
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 from . import holders
@@ -14,8 +15,11 @@ from .holders import Contents, Global
 Copies = dict[int, Any]  # By the id of each original.
 
 
-def structural_copy(closure: ClosureScan) -> Copies:
-    """Every mutable object is made before any is filled, so that cycles need no care."""
+def structural_copy(closure: ClosureScan, is_private: Callable[[Node], bool]) -> Copies:
+    """Every mutable object is made before any is filled, so that cycles need no care.
+
+    One that `is_private` serves as its own copy: it is rewritten to refer to the other copies.
+    """
     shared = _shared_nodes(closure)
     nodes = [node for identity, node in closure.nodes.items() if identity not in shared]
     copies: Copies = {}
@@ -27,7 +31,7 @@ def structural_copy(closure: ClosureScan) -> Copies:
                 namespaces[id(value.namespace)] = dict(value.namespace)
             copies[id(value)] = Global(namespaces[id(value.namespace)], value.name)
         elif (blank := holders.blank(value)) is not None:
-            copies[id(value)] = blank
+            copies[id(value)] = value if is_private(node) else blank
     for node in nodes:
         if type(node.value) is types.FunctionType:
             copies[id(node.value)] = _blank_function(node, copies, namespaces)

@@ -59,14 +59,6 @@ class Function:
         """Whether `path` leads into one of the user's arguments, and not a module's weights."""
         return path[0] == 1 or path[1] >= self._prefix
 
-    def mode_in(self, arguments: Branch) -> bool | None:
-        """The `train` of a module's call."""
-        positional = arguments.children[0]
-        assert isinstance(positional, Branch)
-        mode = positional.children[len(_WEIGHT_ROLES)]
-        assert isinstance(mode, trees.Static)
-        return mode.value
-
     def weight_path(self, role: Role, key: str) -> Path:
         """The inverse of `role_of`."""
         return 0, _WEIGHT_ROLES.index(role), key

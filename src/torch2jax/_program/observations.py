@@ -33,7 +33,10 @@ class Observations:
     lost_argument_change: str | None = None  # It changes this argument and does not return it.
     # The paths, in `(args, kwargs)`, of the containers that it changes and does return.
     updated_arguments: frozenset[tuple[Any, ...]] = frozenset()
-    computed_earlier: str | None = None  # A module reads this tensor, which has an old graph.
+    weight_caches: tuple[str, ...] = ()  # A module fills these from its parameters alone.
+    computed_earlier: str | None = None  # A module reads such a cache, from before it was wrapped.
+    # The key of a weight of the original module that it reads, and the label of the way there.
+    original_weight: tuple[str, str] | None = None
     not_undone: str | None = None  # This changed during the trial run, and was left so.
     host_generator: str | None = None  # It draws from this generator of Python's or NumPy's.
 

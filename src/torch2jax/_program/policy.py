@@ -27,6 +27,8 @@ class Policy:
 
     # What it closes over.
     take_turns: bool = True  # Calls must not overlap.
+    # They did overlap until the closure changed, so they may be waiting for each other.
+    has_overlapped: bool = False
     closed_over: tuple[Tensor, ...] = ()  # These need replicas on other devices.
     written_closed_over: tuple[Tensor, ...] = ()  # Their replicas must be copied home.
     carries_state: bool = False  # To run it once more could change what later calls return.

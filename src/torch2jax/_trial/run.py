@@ -29,6 +29,7 @@ from .._program.observations import Observations
 from .._program.policy import Policy
 from ..errors import ContractError
 from . import shard_rows, values
+from .old_caches import old_cache
 
 # Makes the tensors for one run, and says which storages among them are the user's own memory.
 MakeArguments = Callable[[], tuple[list[Tensor], set[int]]]
@@ -53,7 +54,7 @@ def run_trial(
     """Tries fake tensors, then each set of `known_values`, then made-up values."""
     inputs, fakes = subject.inputs, FakeRunner()
 
-    def without_data(on_copy: bool) -> Findings:
+    def without_data(prepare: Callable[[], None] | None = None) -> Findings:
         shapes = [(operand.type.shape, operand.torch_dtype) for operand in inputs.arguments]
 
         def make() -> tuple[list[Tensor], set[int]]:
@@ -63,23 +64,26 @@ def run_trial(
             return tensors, set()
 
         with fake_tensors.errors_unlogged():
-            return _trial(subject, device, make, fakes, on_copy)
+            return _trial(subject, device, make, fakes, True, prepare)
 
-    def with_data(known: values.Known, style: int, on_copy: bool = True) -> Findings:
+    def with_data(
+        known: values.Known, style: int, on_copy: bool, prepare: Callable[[], None] | None = None
+    ) -> Findings:
         make = functools.partial(values.arguments, inputs, known, style, device)
         if (rows := shard_rows.choose(inputs, device)) is not None:
             try:
-                found = _trial(subject, device, functools.partial(make, rows), None, on_copy)
+                make_rows = functools.partial(make, rows)
+                found = _trial(subject, device, make_rows, None, on_copy, prepare)
                 if results := shard_rows.widened(inputs, found.structure, found.results, rows):
                     return dataclasses.replace(found, results=results)
             except torch.OutOfMemoryError:
                 raise
             except Exception:  # It may only take the whole batch. A real fault fails again below.
                 pass
-        return _trial(subject, device, make, None, on_copy)
+        return _trial(subject, device, make, None, on_copy, prepare)
 
     with contextlib.suppress(Exception):  # A real fault fails again below, with real tensors.
-        return without_data(on_copy=True)
+        return _with_old_cache(subject, without_data(), without_data)
     nothing: values.Known = [None] * len(inputs.arguments)
     attempts = [(known, values.MID_RANGE, True) for known in known_values()]
     attempts += [(nothing, style, True) for style in values.STYLES]
@@ -101,7 +105,7 @@ def run_trial(
             with contextlib.suppress(Exception):  # It need not accept these values.
                 other = with_data(known, values.VARIED, on_copy)
             _require_same_shapes(inputs.function, found, other)
-        return found
+        return _with_old_cache(subject, found, functools.partial(with_data, known, style, on_copy))
     first = failures.explained(errors[0])
     for path, cls in trees.containers(inputs.structure):
         if cls.__module__.startswith("jax.experimental.sparse"):
@@ -118,14 +122,26 @@ def run_trial(
     raise first
 
 
+def _with_old_cache(subject: Subject, found: Findings, rerun: Callable[..., Findings]) -> Findings:
+    seen = found.observations
+    assert seen is not None
+    label = seen.computed_earlier or old_cache(subject, seen, rerun)
+    seen = dataclasses.replace(seen, computed_earlier=label)
+    return dataclasses.replace(found, observations=seen)
+
+
 def _trial(
     subject: Subject,
     device: torch.device,
     make_arguments: MakeArguments,
     fakes: FakeRunner | None,
     on_copy: bool,
+    prepare: Callable[[], None] | None,
 ) -> Findings:
-    """Runs the function once, or twice if it changes its closure, and then undoes all of that."""
+    """Runs the function once, or twice if it changes its closure, and then undoes all of that.
+
+    `prepare` may change the copy of the closure first.
+    """
     history, observers = History(), list[Observer]()
     memory: list[tuple[int, weakref.ref]] = []  # Each argument's, to see whether it is kept.
 
@@ -143,6 +159,8 @@ def _trial(
     with torch_api.pristine_thread(), streams.selected(device), contextlib.ExitStack() as undo:
         subject.begin(on_copy)
         try:
+            if prepare is not None:
+                prepare()
             found = run_once()
             seen = found.observations
             assert seen is not None
