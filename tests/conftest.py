@@ -1,6 +1,7 @@
 """Every test runs on the CPU, and again on the GPU where both frameworks have one."""
 
 import os
+import threading
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already use the cores.
@@ -74,3 +75,22 @@ def x64():
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def busy_thread():
+    """`busy_thread(work)` repeats `work` on another thread until the test ends."""
+    done, threads = threading.Event(), []
+
+    def start(work):
+        def repeat():
+            while not done.wait(0.0005):
+                work()
+
+        threads.append(threading.Thread(target=repeat))
+        threads[-1].start()
+
+    yield start
+    done.set()
+    for thread in threads:
+        thread.join()

@@ -1,5 +1,6 @@
 """`rng=`."""
 
+import cProfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -138,3 +139,63 @@ def test_a_random_backward_is_seeded():
 def test_a_function_with_its_own_rng_argument():
     close(torch2jax(lambda x, rng: x * rng)(ONES, rng=3), 3 * ONES)
     close(torch2jax(lambda x: x)(ONES, rng=None), ONES)
+
+
+def forked(x):
+    with torch.random.fork_rng():
+        first = torch.rand_like(x)
+    return first, torch.rand_like(x)
+
+
+def rewound(x, generator):
+    state, first = generator.get_state(), torch.rand(x.shape, generator=generator, device="cpu")
+    return first, torch.rand(x.shape, generator=generator.set_state(state), device="cpu")
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("generator", [None, torch.default_generator, torch.Generator()])
+def test_a_function_can_repeat_its_own_draws(generator, declared):
+    fn = forked if generator is None else lambda x: rewound(x, generator)
+    f = torch2jax(fn, output_shapes=(lambda x: (x, x)) if declared else None)
+    results = [f(jnp.ones(4), rng=jax.random.key(seed)) for seed in (0, 0, 1)]
+    close(results[0], (results[1][1], results[1][0]), tol=0)
+    close(results[2][0], results[2][1], tol=0)
+    assert (results[0][0] != results[2][0]).all()
+
+
+@pytest.mark.host
+def test_a_backward_pass_can_repeat_the_forward_passs_draws():
+    class Reversible(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.state = torch.get_rng_state()
+            return torch.dropout(x, 0.5, True)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.random.fork_rng():
+                torch.set_rng_state(ctx.state)
+                return torch.dropout(gradient, 0.5, True)
+
+    f, ones = torch2jax(Reversible.apply), jnp.ones(32)
+    y, pullback = jax.vjp(lambda x: f(x, rng=jax.random.key(0)), ones)
+    close(pullback(ones)[0], y, tol=0)
+
+
+@pytest.mark.filterwarnings("error::torch2jax.errors.RandomnessWarning")
+@pytest.mark.parametrize("has_key", [False, True])
+def test_a_function_can_seed_a_generator_that_it_closes_over(has_key):
+    generator = torch.Generator()
+    fn = lambda x: x + torch.rand(4, generator=generator.manual_seed(1), device="cpu").to(x)
+    actual = torch2jax(fn)(jnp.zeros(4), rng=jax.random.key(0) if has_key else None)
+    close(actual, fn(torch.zeros(4)), tol=0)
+
+
+def test_a_profiler_keeps_running_after_a_trial():
+    def afterwards():
+        pass
+
+    with cProfile.Profile() as profile:
+        torch2jax(forked)(jnp.ones(2), rng=jax.random.key(0))
+        afterwards()
+    assert any(entry.code is afterwards.__code__ for entry in profile.getstats())

@@ -41,25 +41,6 @@ class Scheduler:
         return x * self.sigmas[self.index - 1] + sum(self.earlier)
 
 
-@pytest.fixture
-def busy_thread():
-    """`busy_thread(work)` repeats `work` on another thread until the test ends."""
-    done, threads = threading.Event(), []
-
-    def start(work):
-        def repeat():
-            while not done.wait(0.0005):
-                work()
-
-        threads.append(threading.Thread(target=repeat))
-        threads[-1].start()
-
-    yield start
-    done.set()
-    for thread in threads:
-        thread.join()
-
-
 def test_a_scheduler_is_advanced_only_by_real_calls(busy_thread):
     busy_thread(lambda: None)
     ours, theirs = Scheduler(), Scheduler()
@@ -474,68 +455,6 @@ def test_functions_that_differ_only_in_a_set_have_different_names():
     assert text("{'a', 'b'}") == text("{'b', 'a'}") != text("{'c', 'd'}")
 
 
-class ActNorm(nn.Module):
-    def __init__(self, write):
-        super().__init__()
-        self.shift, self.write = nn.Parameter(torch.zeros(())), write
-
-    def forward(self, x):
-        with torch.no_grad():
-            self.write(self, x.mean())
-        return x - self.shift
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda m, v: m.shift.copy_(v),
-        lambda m, v: setattr(m.shift, "data", v),
-        lambda m, v: setattr(m, "shift", nn.Parameter(v)),
-    ],
-)
-def test_a_lost_write_to_a_parameter(write):
-    apply, params, state = wrap_module(ActNorm(write))
-    with pytest.warns(StateWarning, match=r"writes to params\['shift'\]"):
-        apply(params, state, X)
-
-
-class Growing(nn.Module):
-    """Like dynamic RoPE: a buffer follows the longest input, and an attribute remembers which."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("scale", torch.ones(()))
-        self.longest = 1
-
-    def forward(self, x):
-        if len(x) > self.longest:
-            self.longest, self.scale = len(x), torch.tensor(1 / len(x))
-        return x * self.scale
-
-
-@pytest.mark.parametrize("shapes", [None, lambda x: x])
-def test_an_attribute_that_is_reset(shapes):
-    apply, params, state = wrap_module(nn.Sequential(Growing()), output_shapes=shapes)
-    apply(params, state, X[:1])
-    with pytest.warns(StateWarning, match=r"self\[0\]\.longest, which is neither"):
-        apply(params, state, X)
-
-
-def test_a_trial_that_needs_data_has_the_real_weights_and_leaves_them_alone():
-    class Checking(nn.Linear):
-        def forward(self, x):
-            assert self.bias.tolist() == [7.0, 7.0] and x.abs().max() < 10
-            self.bias.data.add_(1)
-            return super().forward(x)[: int(x.numel() + 0 * x.int().sum())]
-
-    net = Checking(2, 2)
-    net.bias.data.fill_(7)
-    apply, params, state = wrap_module(net)
-    with warnings.catch_warnings(action="ignore"):
-        result = jax.jit(apply)(params, state, X)[0]
-    close(result, net(tensor(X)))
-
-
 def test_a_warning_that_is_made_an_error_is_raised_every_time():
     f = torch2jax(lambda x: x * random.random())
     for _ in range(2):
@@ -568,123 +487,6 @@ def test_training_mode_is_noticed_by_a_program_that_was_compiled_before():
         twice(normal(4, 3)).block_until_ready()
 
 
-def test_a_cache_of_the_weights_from_before_the_wrapping():
-    class Caching(nn.Linear):
-        cache = None
-
-        def forward(self, x):
-            self.cache = self.bias.exp() if self.cache is None else self.cache
-            return x * self.cache
-
-    net = Caching(2, 2)
-    apply, params, state = wrap_module(net)
-    close(apply(params, state, X)[0], net(tensor(X)))
-    apply, params, state = wrap_module(net)
-    with pytest.warns(StateWarning, match=r"reads self\.cache, which was computed"):
-        apply(params, state, X)
-
-
-def in_an_attribute(net, make):
-    if net.cache is None:
-        net.cache = make()
-    return net.cache
-
-
-def in_a_new_attribute(net, make):
-    if not hasattr(net, "pair"):
-        net.pair = 0, make()
-    return net.pair[1]
-
-
-def in_a_dict(net, make):
-    if "key" not in net.table:
-        net.table["key"] = make()
-    return net.table["key"]
-
-
-def in_a_helper(net, make):
-    return in_an_attribute(net.helper, make)
-
-
-class Keeping(nn.Linear):
-    def __init__(self, keep, compute, needs_data=False):
-        super().__init__(2, 2)
-        self.register_buffer("frequencies", torch.ones(2))
-        self.cache, self.table, self.helper = None, {}, types.SimpleNamespace(cache=None)
-        self.keep, self.compute, self.needs_data = keep, compute, needs_data
-        self.constant = torch.tensor(2.0)
-
-    def forward(self, x):
-        assert not self.needs_data or x.isfinite().all()
-        return self.constant * super().forward(x) * self.keep(self, lambda: self.compute(self, x))
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("needs_data", [False, True])
-@pytest.mark.parametrize(
-    ("keep", "label"),
-    [
-        (in_an_attribute, r"\.cache"),
-        (in_a_new_attribute, r"\.pair"),
-        (in_a_dict, r"\.table\['key'\]"),
-        (in_a_helper, r"\.helper\.cache"),
-    ],
-)
-def test_a_cache_of_the_weights_that_was_filled_without_a_graph(keep, label, needs_data):
-    net = nn.Sequential(Keeping(keep, lambda net, x: net.bias.exp(), needs_data))
-    with torch.no_grad():
-        expected = net(tensor(X))
-    apply, params, state = wrap_module(net)
-    with pytest.warns(StateWarning, match=rf"reads self\[0\]{label}, which was computed"):
-        close(apply(params, state, X)[0], expected)
-    close(keep(net[0], None), net[0].bias.exp())
-
-
-@pytest.mark.host
-@pytest.mark.parametrize(
-    "compute",
-    [
-        lambda net, x: torch.arange(2.0),
-        lambda net, x: net.frequencies.cos(),
-        lambda net, x: (x * net.bias).mean(),  # An initialisation from data, which is meant to stay.
-    ],
-)
-def test_other_tensors_from_before_the_wrapping_are_constants(compute):
-    net = Keeping(in_an_attribute, compute)
-    with torch.no_grad():
-        expected = net(tensor(X))
-    apply, params, state = wrap_module(net)
-    close(apply(params, state, X)[0], expected)
-
-
-def test_a_modules_helper_object_is_left_alone_while_another_thread_runs(busy_thread):
-    class Configured(nn.Linear):
-        def forward(self, x):
-            time.sleep(0.01)
-            self.config.kind = self.config.kind or "regression"
-            return super().forward(x)
-
-    busy_thread(lambda: None)
-    net = Configured(2, 2)
-    net.config = types.SimpleNamespace(kind=None)
-    apply, params, state = wrap_module(net)
-    jax.eval_shape(apply, params, state, X)
-    assert net.config.kind is None
-    close(apply(params, state, X)[0], net(tensor(X)))
-
-
-def test_the_way_to_an_original_weight_is_named():
-    class Helped(nn.Linear):
-        def forward(self, x):
-            return x + self.helper.bias
-
-    net = Helped(2, 2)
-    net.helper = types.SimpleNamespace(bias=net.bias)
-    apply, params, state = wrap_module(net)
-    with pytest.raises(ContractError, match=r"original module's 'bias' .*self\.helper\.bias"):
-        apply(params, state, X)
-
-
 def test_an_eager_fused_call_sees_attributes_that_no_code_names():
     prior, box = torch.distributions.Normal(torch.zeros(2), 1.0), Scheduler()
     box.scale_0 = 1.0
@@ -697,13 +499,6 @@ def test_an_eager_fused_call_sees_attributes_that_no_code_names():
     close(f(X), fn(tensor(X)))
 
 
-def test_a_gradient_hook_on_a_parameter():
-    net = nn.Linear(2, 2)
-    net.weight.register_hook(torch.zeros_like)
-    with pytest.warns(DerivativeWarning, match="'weight' has a gradient hook"):
-        wrap_module(net)
-
-
 @pytest.mark.filterwarnings("error")
 def test_a_set_whose_copy_has_another_order_is_not_state():
     sizes = set(range(100))
@@ -711,3 +506,53 @@ def test_a_set_whose_copy_has_another_order_is_not_state():
     assert list(sizes) != list(set(list(sizes)))
     f = torch2jax(lambda x: x * len(sizes), fuse="strict")
     close(jax.jit(jax.vmap(f))(jnp.ones((2, 3))), jnp.full((2, 3), 3.0))
+
+
+def leave_in_a_dict(box, x):
+    box["penalty"] = x.square().sum()
+
+
+def leave_in_a_tensor(box, x):
+    box["penalty"].copy_(x.detach().square().sum())
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+@pytest.mark.parametrize("leave", [leave_in_a_dict, leave_in_a_tensor])
+def test_a_tensor_that_one_function_leaves_and_another_reads(leave, transform):
+    box = {"penalty": torch.zeros(()), "scale": torch.ones(())}
+    forward = torch2jax(lambda x: leave(box, x) or x + 0)
+    loss, scaled = (torch2jax(lambda y, key=key: y.sum() + box[key]) for key in box)
+    close(loss(forward(X)), 14.0)
+    jax.block_until_ready(transform(lambda x: scaled(forward(x)))(X))
+    with pytest.warns(StateWarning, match=r"sets box\['penalty'\], and lambda reads it"):
+        jax.block_until_ready(transform(lambda x: loss(forward(x)))(X))
+
+
+@pytest.mark.parametrize("make", [torch.ones, lambda size: np.ones(size, np.float32)])
+def test_a_tensor_that_is_written_within_one_trace(make):
+    weight = make(2)
+    f = torch2jax(lambda x: x * torch.as_tensor(weight).to(x))
+
+    def gap(x):
+        weight[:] = 3
+        first = f(x)
+        weight[:] = 1
+        return first - f(x)
+
+    close(jax.vmap(gap)(X[None])[0], 2 * X)
+    with pytest.warns(StateWarning, match="closes over weight, which changed after the call"):
+        jax.jit(gap)(X)
+
+
+@pytest.mark.host
+def test_weights_that_are_swapped_in_and_restored_are_no_state():
+    net, average = nn.Linear(2, 2, bias=False), torch.eye(2)
+
+    def with_average(x):
+        saved = net.weight.detach().clone()
+        net.weight.data.copy_(average)
+        y = net(x)
+        net.weight.data.copy_(saved)
+        return y
+
+    close(jax.jit(torch2jax(with_average))(X), X)

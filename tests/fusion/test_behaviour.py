@@ -27,6 +27,7 @@ FILES = {
     **dict.fromkeys(("lost_derivatives", "modules", "peer", "random", "sharding"), "torch"),
     **dict.fromkeys(("tracing", "unfused", "vmap", "habits", "weights", "scan"), "torch"),
     **dict.fromkeys(("compile", "decoding", "large_models", "state", "state_property"), "torch"),
+    "state_of_modules": "torch",
     "nnx": "flax",
     "equinox": "equinox",
 }
@@ -52,10 +53,42 @@ QUICK = {
     "modules.statistics_update_once_per_step",
     "modules.train_is_fixed_at_trace_time",
     "modules.unchanged_state_bypasses_the_call",
+    "tracing.torch_cond",
+    "vmap.an_error_that_the_function_catches_affects_only_its_row",
 }
 # The tests that hold only for an ordinary call, under the reason why.
 ABOUT_THE_CALL = {
     "A fused call keeps no graph.": ["gradients.unclaimed_graphs_stay_under_the_budget"],
+    "It counts torch's calls, or looks for them in a profile.": [
+        "calls.calls_show_under_the_functions_name",
+        "compile.it_stays_compiled_forward_and_backward",
+        "vmap.what_torch_cannot_vectorise_is_looped_in_one_call",
+    ],
+    "XLA rounds in its own way, and flushes denormals.": [
+        "calls.results_are_bit_exact_with_denormals",
+        "decoding.autocast",
+    ],
+    "Where torch would raise, the results are marked instead.": [
+        "calls.an_integer_that_does_not_fit_is_an_error",
+        "habits.a_guard_does_not_protect_a_call_under_vmap",
+    ],
+    "XLA partitions the operators, so nothing need be declared.": ["sharding.nothing_declared"],
+    "It has a sequence or a tensor that is too large to put in a program.": [
+        "habits.a_recurrent_layer_is_traced_from_one_step",
+        "state.the_scan_runs_none_of_the_users_code_and_has_no_depth_limit",
+    ],
+    "The closure is read when JAX traces, and not when the call runs.": [
+        "state.a_derivative_that_runs_the_function_again_from_other_state",
+        "state.a_pullback_keeps_the_closure_of_its_forward_call",
+        "state.a_tensor_that_is_written_within_one_trace",
+        "state.a_value_that_changes_on_every_call_is_not_traced_every_time",
+        "state.an_item_that_changes_within_one_trace",
+        "state.dropout_that_is_switched_on_and_off",
+        "state.tracing_undoes_nothing_of_another_threads",
+        "state.training_mode_is_noticed_by_a_program_that_was_compiled_before",
+        "state.what_was_seen_in_eval_mode_does_not_rule_in_training",
+        "tracing.a_change_after_the_trace_has_ended_is_allowed",
+    ],
 }
 
 

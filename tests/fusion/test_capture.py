@@ -120,7 +120,6 @@ def swallows_the_error(x):
 
 REFUSED = {
     "branch": (lambda x: [x if x.sum() > 0 else -x], "reads a tensor's value"),
-    "branch on a closure": (lambda x: [x if STATE[0] else -x], "reads a tensor's value"),
     "branch on a draw": (lambda x: [x if torch.rand(()) > 0.5 else -x], "reads a tensor's value"),
     "mask": (lambda x: [x[x > 0]], "into a shape"),
     "numpy": (lambda x: [x * STATE.detach().numpy()[0]], "out of torch"),

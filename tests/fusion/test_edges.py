@@ -3,11 +3,14 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from emitted import as_jax, assert_like_torch, emitted, with_gradient
+from fused_support import strict
+from support import close
 from torch import special
 
 from torch2jax._fusion.emit import to_numpy, torch_semantics
@@ -340,3 +343,30 @@ def test_a_draw_is_the_same_in_each_graph_that_needs_it():
     torch.testing.assert_close(slope, y)
     assert not torch.equal(later, noise)
     assert not torch.equal(emitted(forward, x, seed=1)[0], y)
+
+
+def test_a_small_constant_is_not_merged_with_a_large_one():
+    target = torch.ones(2)
+    fn = lambda p: torch.stack([1 - p + 1e-8, target - p + 1e-8, 1e-8 + (p - 1)]).log().sum()
+    p = torch.tensor([1.0, 1.0], requires_grad=True)
+    expected = fn(p), torch.autograd.grad(fn(p), p)[0]
+    close(jax.jit(jax.value_and_grad(strict(fn)))(jnp.ones(2)), expected)
+
+
+def test_division_by_a_constant_is_exact():
+    count = torch.tensor(41.0)
+    fn = lambda x: (x / 41, x / count, (x / x).mean(), torch.div(x, 41, rounding_mode="trunc"))
+    x = 41 * torch.arange(1.0, 42)
+    close(jax.jit(strict(fn))(x.numpy()), fn(x), tol=0)
+
+
+def test_the_limits_of_the_incomplete_gamma_function():
+    values = torch.tensor([0.0, 0.5, torch.inf])
+    a, x = torch.cartesian_prod(values, values).T.contiguous()
+    fn = lambda a, x: (torch.igamma(a, x), torch.igammac(a, x))
+    close(strict(fn)(a.numpy(), x.numpy()), fn(a, x))
+
+
+def test_the_gradient_of_a_product_with_a_complex_number():
+    x = jnp.arange(3.0)
+    close(jax.grad(strict(lambda x: torch.exp(2j * x).real.sum()))(x), -2 * jnp.sin(2 * x))

@@ -307,3 +307,76 @@ def test_each_outcome_is_recorded():
     forward, backward = outcomes_of(specialisation.signature).values()
     assert forward.is_fused and forward[:2] == (("fusion_tests::sine",), 1)
     assert not backward.is_fused and "test_fallback.py" in backward.obstacle
+
+
+def test_a_failed_factorisation_that_is_caught_is_a_branch_on_data():
+    def factor(a):
+        torch.linalg.inv(a + torch.eye(2))  # This one is not caught.
+        try:
+            return torch.linalg.cholesky(a)
+        except RuntimeError:
+            return torch.linalg.cholesky(a + torch.eye(2))
+
+    with pytest.warns(PerformanceWarning, match=r"catches the error.*test_fallback\.py"):
+        close(fused(factor)(jnp.ones((2, 2))), factor(torch.ones(2, 2)))
+
+
+def test_a_function_that_draws_is_an_ordinary_call_if_its_backward_branches():
+    class Clipped(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, g: g / 2 if g.norm() > 100 else g)
+
+    f = fused(lambda x: Clipped.apply(torch.dropout(x, 0.5, True)))
+    with pytest.warns(PerformanceWarning, match="reads a tensor's value"):
+        y, pullback = jax.vjp(lambda x: f(x, rng=KEY), jnp.ones(8))
+    close(pullback(jnp.ones(8))[0], y)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x: torch.tensor([x[0], x[1]]), "torch.stack"),
+        (lambda x: x * (x.data_ptr() != 0), "data_ptr"),
+    ],
+)
+def test_ways_out_of_the_graph_are_named(fn, reason):
+    with pytest.raises(ContractError, match=reason):
+        strict(fn)(jnp.ones(2))
+
+
+def test_python_may_read_a_tensor_that_the_function_closes_over():
+    mask, scale = torch.tensor([True, False, True]), torch.tensor(2.0)
+    fn = lambda x: x[mask] * float(scale + 1)
+    f, x = strict(fn), torch.arange(3.0)
+    for change in (lambda: None, lambda: scale.data.fill_(3), lambda: mask.logical_not_()):
+        change()
+        close(f(x.numpy()), fn(x))
+        close(jax.grad(lambda x: f(x).sum())(x.numpy()), mask * (scale + 1))
+
+
+def test_an_eager_call_sees_a_global_module_hook():
+    f, x = strict(torch.nn.Tanh()), normal(3)
+    close(f(x), jnp.tanh(x))
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, args, y: 2 * y):
+        close(f(x), 2 * jnp.tanh(x))
+
+
+def test_a_closure_that_keeps_changing_warns_of_the_compiling():
+    step = 0
+    f = strict(lambda x: x * step)
+    with pytest.warns(PerformanceWarning, match="keeps changing"):
+        for step in range(9):
+            assert f(jnp.ones(())) == step
+
+
+def test_a_change_within_one_trace_is_followed_or_refused():
+    table, weight = [1.0], torch.ones(())
+    f = strict(lambda x: x * table[0] * weight)
+
+    def around(change, g):
+        return jax.jit(lambda x: (g(x), change(), g(x))[::2])(1.0)
+
+    assert around(lambda: table.insert(0, 3.0), f) == (1, 3)
+    assert around(lambda: weight.add_(1), f) == (3, 6)
+    with pytest.raises(ContractError, match="has changed since JAX traced"):
+        around(lambda: table.insert(0, 5.0), jax.grad(f))

@@ -8,6 +8,7 @@ import jax
 
 from .._base import trees
 from .._base.trees import Branch
+from .._base.warn import warn_once
 from .._compat import jax_api, torch_fx
 from .._observe.learned import learned
 from .._primitive.call import seed_length
@@ -18,10 +19,12 @@ from .._program.signature import Signature
 from .._trial.examples import Example
 from .._trial.inference import infer
 from .._trial.operands import describe_inputs, rows_axes
+from ..errors import PerformanceWarning
 from .staged import Staged
 
 # Once this many trials in a row have found the same types, they are taken to be settled.
 _TRIALS_OF_STATE = 3
+_MANY_COMPILATIONS = 8
 
 
 class Specialisation:
@@ -54,6 +57,15 @@ class Specialisation:
         else:
             self.staged, self._trials = Staged(signature, layout, mesh, arrays), 1
         self._note_updated_arguments()
+        was_fused = earlier is not None and earlier.staged.is_fused
+        self._compilations: int = earlier._compilations + 1 if earlier and was_fused else 1
+        if self._compilations > _MANY_COMPILATIONS:
+            message = (
+                f"{function.name} has been fused {self._compilations} times for the same argument "
+                "types, because what it closes over keeps changing. Pass that as an argument, or "
+                "leave out fuse=."
+            )
+            warn_once(function, message, PerformanceWarning, topic="fused again")
 
     def _note_updated_arguments(self) -> None:
         seen = self._learned.observations

@@ -10,6 +10,7 @@ from .. import _core
 from .._base import trees
 from .._compat import jax_api
 from .._devices.trial_device import trial_device
+from .._observe import handovers
 from .._observe.learned import learned
 from .._primitive.call import call
 from .._primitive.fused_sharding import run_on_auto_axes
@@ -37,6 +38,7 @@ class Staged:
 
             self.plan = Plan(signature, trial_device(arrays, ()))
             program = self.plan.program
+        self.is_fused = self.plan is not None and self.plan.obstacle is None
 
         def staged(*operands: Any) -> list[Any]:
             if mesh is not None:
@@ -66,13 +68,17 @@ class Staged:
             known.bindings.forget()
             return self._awaited(self._run(*operands), before)
         known.note_transformation("trace")
+        if known.observations is not None:
+            handovers.note_call(trace, self.signature.function, known.observations)
         run = self._run_eagerly if jax_api.is_eager() else None
-        with known.bindings.watching(trace):
+        # An eager call reads values at once, and so does a fused one.
+        reads_later = not jax_api.is_eager() and not self.is_fused
+        with known.bindings.watching(trace, reads_later):
             return self._awaited((run or self._run)(*operands), before)
 
     def _awaited(self, outputs: list[Any], before: tuple[int, int]) -> list[Any]:
         """An eager call must have run before its caller can change what the function reads."""
-        if self.plan is None or self.plan.obstacle:
+        if not self.is_fused:
             wait_for(outputs, self.signature, before)
         return outputs
 

@@ -292,7 +292,7 @@ def compiler_is_working() -> bool:
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def is_python_node(node: Any) -> bool:

@@ -16,6 +16,7 @@ from .._program.signature import Signature
 from ..errors import MissingDerivative
 from .arguments import prepare
 from .context import RunContext
+from .late_writes import buffers
 from .observed import REPEAT, run_observed
 from .results import check_result, flatten_result
 
@@ -41,6 +42,8 @@ def invoke(
                 modes.enter_context(generators.active(context.device))
             result = _run_informed(signature, policy, arguments, context, modes)
 
+    if context.passes:
+        buffers[signature].after_forward(arguments)
     results = flatten_result(signature, result, arguments)
     rows = inputs.local_rows(operands, len(leading))
     for i, (tensor, wanted) in enumerate(zip(results, signature.results, strict=True)):
@@ -104,3 +107,4 @@ def like_forward(signature: Signature, context: RunContext, higher: bool) -> Ite
         if _is_routed(signature, policy, context):
             modes.enter_context(routing.backward(signature.function, policy, context.device))
         yield
+    buffers[signature].after_backward()

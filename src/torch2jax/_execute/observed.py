@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._base.warn import warn_once
-from .._compat import torch_api
 from .._modes import higher_order, randomness
 from .._observe import interrupts
 from .._observe.history import History
@@ -32,8 +31,7 @@ def run_observed(
         opened(inputs, is_trial=False) as subject,
         contextlib.ExitStack() as modes,
     ):
-        own = map(torch_api.generator_id, subject.closure.of_type(torch.Generator))
-        cautious = Policy(shared_generators=frozenset(own))
+        cautious = Policy(shared_generators=tuple(subject.closure.of_type(torch.Generator)))
         generators = randomness.CallGenerators(inputs, cautious, seed, context.passes > 0)
         modes.enter_context(generators.active(context.device))
         if context.passes > 1:

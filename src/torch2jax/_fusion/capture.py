@@ -12,7 +12,7 @@ from .._compat import torch_fx as compat
 from .emit import has_rule
 from .graph import Graph, Node, Value, flatten, needed_for, replace
 from .guard import Guard
-from .recorder import Recorder
+from .recorder import Recorder, Site
 from .untraceable import Untraceable
 
 
@@ -21,6 +21,9 @@ class Captured(Graph):
     """`constants` has the tensors that the function closes over and needs, each once."""
 
     constants: dict[Value, Tensor]
+    # Closed-over tensors whose values it has built in, as when it takes a shape from a mask.
+    inspected: tuple[Tensor, ...] = ()
+    checks: tuple[Site, ...] = ()
 
 
 def capture(function: Callable[..., Sequence[Tensor]], example_types: Sequence[Any]) -> Captured:
@@ -36,9 +39,11 @@ def capture(function: Callable[..., Sequence[Tensor]], example_types: Sequence[A
     return captured
 
 
-def _trace(function: Callable[..., Any], inputs: list[Value]) -> Captured:
+def _trace(
+    function: Callable[..., Any], inputs: list[Value], failing: Site | None = None
+) -> Captured:
     with compat.fake_tensors():
-        recorder = Recorder()
+        recorder = Recorder(failing)
         tensors = [recorder.new_tensor(value) for value in inputs]
         try:
             with recorder, Guard(recorder):
@@ -56,7 +61,20 @@ def _trace(function: Callable[..., Any], inputs: list[Value]) -> Captured:
     nodes, values = needed_for(recorder.nodes, outputs, checks=True)
     literals = {value: t for value, t in recorder.literals.items() if value in values}
     constants = {value: t for value, t in recorder.constants.items() if value in values}
-    return Captured(inputs, nodes, outputs, literals, constants)
+    inspected = tuple(recorder.constants[value] for value in recorder.inspected)
+    return Captured(inputs, nodes, outputs, literals, constants, inspected, tuple(recorder.checks))
+
+
+def require_uncaught(function: Callable[..., Any], types: Sequence[Any], check: Site) -> None:
+    """To catch a failed factorisation, and try again with jitter, is a branch on data."""
+    try:
+        with compat.distributions_unvalidated():
+            _trace(function, [Value.like(example) for example in types], check)
+    except Untraceable as error:
+        if not isinstance(error.__cause__, Untraceable | None):  # The function has raised.
+            return
+    stack = [traceback.FrameSummary(filename, line, "") for filename, line in check]
+    raise Untraceable.at("catches the error of a failed factorisation", stack)
 
 
 def _decompose(graph: Graph, known: dict[str, Graph | None], open_ops: tuple = ()) -> None:

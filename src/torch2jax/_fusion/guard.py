@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._compat import torch_fx as compat
+from .graph import find
 from .recorder import Recorder
 
-_READERS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist}
+_READERS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr}
+_FROM_LISTS = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -28,12 +30,20 @@ class Guard(TorchFunctionMode):
                 raise self._recorder.refuse(reason)
         elif func == _SET_DATA:
             raise self._recorder.refuse("assigns to a tensor's .data")
+        elif func in _FROM_LISTS and any(map(self._is_list_of_data, args)):
+            raise self._recorder.refuse(
+                f"passes a list of tensors to {func.__name__}, where torch.stack is needed"
+            )
         elif func is Tensor.__getitem__:
             args = self._without_scalar_indices(*args)
         result = func(*args, **(kwargs or {}))
         if func is torch.nn.functional.one_hot:  # It skips its range check for fake tensors.
             compat.assert_on_device(result.any(-1))
         return result
+
+    def _is_list_of_data(self, value: Any) -> bool:
+        tensors = find(value, compat.FakeTensor) if isinstance(value, list | tuple) else []
+        return any(map(self._recorder.is_data, tensors))
 
     def _without_scalar_indices(self, x: Tensor, subscript: Any) -> tuple[Tensor, Any]:
         """torch reads a 0-d index, as in `schedule[step]`, into Python. This gathers instead."""

@@ -21,6 +21,7 @@ from ..errors import ContractError, PerformanceWarning
 from . import purity
 from .capture import Captured
 from .constants import Constant, constant_for
+from .graph import Value
 from .tracing import require_traceable_gradient, trace
 from .untraceable import Untraceable
 
@@ -40,7 +41,7 @@ class Plan:
         self.lowered: dict[Any, Any] = {}  # For the lowering's own use.
         self._graphs: dict[Any, Captured] = {}
         self._settings = _settings()
-        # Tensors that only a backward pass reads are found too late to become operands.
+        # Tensors that Python reads, or that only a backward pass reads, cannot be operands.
         self._baked: dict[Constant, np.ndarray] = {}
         self._arrays: list[tuple[np.ndarray, bytes]] = []  # NumPy's, in the closure.
         try:
@@ -56,14 +57,14 @@ class Plan:
     def graph(self, task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
         key = task, tuple(shapes)
         if key not in self._graphs:
-            if not learned[self.signature].is_current() or self._arrays_changed():
+            if not learned[self.signature].is_current() or self._values_changed():
                 raise ContractError(
                     f"What {self.signature.function.name} closes over has changed since JAX traced "
                     f"the call, so {task.program.describe()} would be that of another function. "
                     "Pass the value as an argument, or call jax.clear_caches() so that JAX traces "
                     "it again."
                 )
-            self._graphs[key] = trace(task, shapes)
+            self._graphs[key] = self._trace(task, shapes)
         return self._graphs[key]
 
     def operands(self) -> list[np.ndarray]:
@@ -76,13 +77,21 @@ class Plan:
         """Whether something has changed that the traces took as fixed."""
         return self.obstacle is None and (
             self._settings != _settings()
-            or self._arrays_changed()
-            or not all(constant.has_same_type for constant in (*self.constants, *self._baked))
-            or any(constant.array() is not array for constant, array in self._baked.items())
+            or self._values_changed()
+            or not all(constant.has_same_type for constant in self.constants)
         )
 
-    def _arrays_changed(self) -> bool:
-        return any(array.tobytes() != before for array, before in self._arrays)
+    def _values_changed(self) -> bool:
+        return any(array.tobytes() != before for array, before in self._arrays) or any(
+            not constant.has_same_type or constant.array() is not array
+            for constant, array in self._baked.items()
+        )
+
+    def _trace(self, task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
+        graph = trace(task, shapes)
+        for tensor in graph.inspected:
+            self.baked(constant_for(tensor))
+        return graph
 
     def _examine(self, device: torch.device) -> None:
         signature = self.signature
@@ -92,10 +101,13 @@ class Plan:
             purity.observe_without_data(signature)
         purity.require_no_known_effect(signature)
         call = Call(signature)
-        forward = trace(Task.of(call), [t.shape for t in call.inputs])
+        forward = self._trace(Task.of(call), [t.shape for t in call.inputs])
         if learned[signature].observations is None:
             raise Untraceable("needs data to run, which output_shapes= rules out while JAX traces")
         self.constants = [constant_for(tensor) for tensor in forward.constants.values()]
+        # A plain call will need this very graph. It reads its last operands as constants.
+        forward.inputs += [Value(c.type.shape, c.type.dtype) for c in self.constants]
+        self._graphs[Task.of(self.program), tuple(v.shape for v in forward.inputs)] = forward
         with opened(signature.inputs) as subject:
             arrays = subject.closure.of_type(np.ndarray, only_named=True)
         self._arrays = [(array, array.tobytes()) for array in arrays]

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,14 +35,21 @@ _FILLS: dict[str, Any] = {
 }
 
 
+Site = tuple[tuple[str, int | None], ...]  # The files and lines of a stack.
+
+
 class Recorder(compat.TorchDispatchMode):
     """Use it inside `compat.fake_tensors()`."""
 
-    def __init__(self) -> None:
+    def __init__(self, failing: Site | None = None) -> None:
+        """The check at `failing` raises, as it would for a bad matrix."""
         super().__init__()
+        self._failing = failing
+        self.checks: dict[Site, None] = {}  # Where it checks a factorisation, in order.
         self.nodes: list[Node] = []
         self.literals: dict[Value, Tensor] = {}
         self.constants: dict[Value, Tensor] = {}
+        self.inspected: set[Value] = set()  # The constants whose values have shaped the graph.
         self.refusal: Untraceable | None = None
         self._aliases = Aliases(self.nodes.append)
         # By `id`. The tensors are held too, so that no id is used twice.
@@ -64,13 +72,14 @@ class Recorder(compat.TorchDispatchMode):
         self.refusal = self.refusal or error
         return error
 
-    def is_data(self, tensor: Tensor) -> bool:
+    def is_data(self, tensor: Tensor, closure_is_fixed: bool = False) -> bool:
         """Whether it depends on an argument, on something closed over or on a random draw."""
         if id(tensor) not in self._tensors:
-            return True
+            return not closure_is_fixed
         nodes, values = needed_for(self.nodes, [self.read(tensor)], checks=False)
         sources = values.difference(*(node.outputs for node in nodes))
         may_draw = any(n.ordinal is not None or n.foreign_ordinal is not None for n in nodes)
+        sources -= self.constants.keys() if closure_is_fixed else set()
         return may_draw or not sources <= self.literals.keys()
 
     def forbid_writes(self, tensors: Sequence[Tensor], why: str) -> None:
@@ -90,6 +99,11 @@ class Recorder(compat.TorchDispatchMode):
             return _CPU
         if any(map(compat.handles_own_operators, types)):
             return NotImplemented
+        if op is aten._linalg_check_errors.default:
+            frames = traceback.extract_stack()[self._depth :]
+            self.checks[site := tuple((frame.filename, frame.lineno) for frame in frames)] = None
+            if site == self._failing:
+                raise torch.linalg.LinAlgError("A made-up failure.")
         try:
             return self._dispatch(op, args, kwargs or {})
         except Untraceable as error:
@@ -153,6 +167,12 @@ class Recorder(compat.TorchDispatchMode):
             self.forbid_writes([fake], "that shares memory with a NumPy array")
         return fake
 
+    def _number_as_tensor(self, number: complex) -> Tensor:
+        """A backward formula takes views of a Python number, which reaches us unwrapped."""
+        with compat.real_tensors():
+            tensor = torch.from_numpy(np.array(number)).clone()
+        return self._literal(tensor)
+
     # Operators
 
     def _record(self, op: Any, args: tuple, kwargs: dict[str, Any], results: Sequence) -> Node:
@@ -177,6 +197,8 @@ class Recorder(compat.TorchDispatchMode):
                 rewritten = REWRITES[name](op, *compat.named_arguments(op, args, kwargs).values())
             if rewritten is not None:
                 return rewritten
+        if op.is_view and not isinstance(args[0], Tensor):
+            args = self._number_as_tensor(args[0]), *args[1:]
         if torch.Tag.data_dependent_output in op.tags:
             return self._with_data(op, args, kwargs)
         try:
@@ -266,7 +288,7 @@ class Recorder(compat.TorchDispatchMode):
         return results
 
     def _with_data(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Runs an operator that needs values, if they follow from Python data alone."""
+        """Runs an operator that needs values, if they follow from the closure and Python data."""
         if op is aten.masked_select.default:
             with self:
                 x, mask = torch.broadcast_tensors(*args)
@@ -288,15 +310,19 @@ class Recorder(compat.TorchDispatchMode):
         return replace(results, Tensor, self._literal)
 
     def _known(self, reader: Any, tensor: Tensor) -> Tensor:
-        if self.is_data(tensor):
+        if self.is_data(tensor, closure_is_fixed=True):
             if reader is compat.operator("_local_scalar_dense"):
                 raise Untraceable("reads a tensor's value into Python, as `if x > 0` or .item() do")
             raise Untraceable(
                 f"uses {reader}, which turns a tensor's values into a shape or a flag"
             )
         wanted, tensors = self.read(tensor), dict(self.literals)
+        nodes, values = needed_for(self.nodes, [wanted], checks=False)
+        self.inspected |= values & self.constants.keys()
         with compat.real_tensors():
-            for node in needed_for(self.nodes, [wanted], checks=False)[0]:
+            for value in values & self.constants.keys():
+                tensors[value] = self.constants[value].detach().cpu().contiguous()
+            for node in nodes:
                 for value, result in node.run_in_torch(tensors).items():
                     tensors[value] = result.clone(memory_format=torch.contiguous_format)
         return tensors[wanted]

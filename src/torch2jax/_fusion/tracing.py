@@ -19,7 +19,7 @@ from .._program.program import Call, Program
 from .._program.task import Task
 from ..errors import ContractError, MissingDerivative
 from . import purity
-from .capture import Captured, capture
+from .capture import Captured, capture, require_uncaught
 from .graph import Value, needed_for
 from .untraceable import Untraceable
 
@@ -69,7 +69,8 @@ def require_traceable_gradient(call: Call) -> None:
         outputs = graph.record(lambda xs: evaluate(call, xs, deeper), tensors, portable=False)
         with graph.attached(tensors):
             pull = graph.pull(results, wrt, create_graph=False, reuse=False)
-            return pull([torch.ones_like(outputs[j]) for j in results])
+            # A trace would know the values of ones, and could follow a branch on them.
+            return pull([outputs[j].detach().clone() for j in results])
 
     try:
         if wrt and results:
@@ -104,6 +105,10 @@ def _capture(program: Program, run: _Run, shapes: Sequence[tuple[int, ...]]) -> 
         subject.begin(on_copy=True)
         try:
             graph = capture(with_stored, types)
+            for check in graph.checks if isinstance(program, Call) else ():
+                subject.undo(torch_api.is_fake)
+                subject.begin(on_copy=True)
+                require_uncaught(with_stored, types, check)
         finally:
             left = subject.undo(torch_api.is_fake)
     if left is not None:

@@ -42,17 +42,11 @@ def just_seeded(state: Tensor) -> bool:
     return torch.equal(state, fresh.get_state())
 
 
-def advanced(state: Tensor) -> Tensor:
-    generator = torch.Generator().set_state(state)
-    torch.rand(1, generator=generator, device=_CPU)
-    return generator.get_state()
-
-
 def warn_unseeded(function: Function) -> None:
     warn_once(
         function,
-        f"{function.name} draws random numbers but was called without rng=. It uses torch's global "
-        "generator, and JAX may merge or repeat calls. Pass rng=jax.random.key(...).",
+        f"{function.name} draws random numbers but was called without rng=. It uses torch's own "
+        "generators, and JAX may merge or repeat calls. Pass rng=jax.random.key(...).",
         RandomnessWarning,
     )
 
@@ -67,7 +61,7 @@ class CallGenerators:
         self._seed, self._differentiating = seed, differentiating
         self._generators: dict[torch.device, torch.Generator] = {}
         self._use_global = policy.seed_global_generator
-        self._shared_ids = policy.shared_generators
+        self._shared_ids = set(map(torch_api.generator_id, policy.shared_generators))
 
     def _seed_generator(self, generator: torch.Generator, purpose: bytes = b"") -> None:
         assert self._seed is not None
@@ -137,6 +131,9 @@ class CallGenerators:
             stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
             for generator in map(default_generator, {_CPU, device}):
                 self._seed_generator(generator)
+            for index, generator in enumerate(self._policy.shared_generators):
+                stack.callback(generator.set_state, generator.get_state())
+                self._seed_generator(generator, b"closed over %d" % index)
 
     @contextlib.contextmanager
     def _covering_extensions(self, device: torch.device) -> Iterator[None]:

@@ -8,12 +8,16 @@ Freezing the closure at trace time is no cure, since users rely on each call see
 import contextlib
 import types
 import weakref
+import zlib
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from .. import _core
 from .._base.trees import Attribute
 from .._base.warn import warn_once
+from .._compat import torch_api
 from .._program.function import Function
 from ..errors import ContractError, StateWarning
 from .closure import Node
@@ -28,14 +32,17 @@ class Bindings:
         """`own` is kept up to date with the places that the function changes itself."""
         self._function, self._own = function, own
         self.watch: Watch | None = None
+        self.arrays: list[Node] = []  # The tensors and NumPy arrays that the function only reads.
         self.forget()
 
     def forget(self) -> None:
         self._last: tuple[weakref.ref, Watch, tuple[Any, ...]] | None = None
         self._changed: list[tuple[Node, Any, Any]] = []
+        self._stamps: list[tuple[Node, Any]] = []
+        self._written: str | None = None
 
     @contextlib.contextmanager
-    def watching(self, trace: Any) -> Iterator[None]:
+    def watching(self, trace: Any, reads_later: bool) -> Iterator[None]:
         """Goes around a call within `trace`, which is the outermost one."""
         self.check_within(trace)
         self.forget()
@@ -43,6 +50,8 @@ class Bindings:
         assert self.watch is not None
         readings = _core.read_watched(self.watch.probes)
         self._last = weakref.ref(trace, self._on_end), self.watch, readings
+        if reads_later:
+            self._stamps = [(node, _stamp(node.value)) for node in self.arrays]
 
     def check_within(self, trace: Any) -> None:
         if self._last and self._last[0]() is trace:
@@ -63,6 +72,11 @@ class Bindings:
                 remedy = (
                     f"Pass the value as an argument, or bind it: `lambda x, {what}={what}: ...`."
                 )
+                if not is_variable:
+                    remedy = (
+                        f"Make that change to {node.label()} inside the wrapped function, or pass "
+                        "the value as an argument."
+                    )
                 if what == "training":
                     remedy = "Use wrap_module and its train= instead."
                 raise ContractError(
@@ -70,17 +84,31 @@ class Bindings:
                     f"function runs later, so it would see the new value. {remedy}"
                 )
             # Nothing shows whether the function reads this item, so the result may well be right.
-            message = (
-                f"{name} closes over {node.label(key)}, which changed after the call was traced. "
-                "The function runs later, so it will see the new value. If it reads that value, "
-                "pass it as an argument instead."
-            )
-            warn_once(self._function, message, StateWarning, topic="changed while tracing")
+            self._warn(node.label(key))
+        if label := self._written or self._first_written():
+            self._warn(label)
+
+    def _warn(self, label: str) -> None:
+        message = (
+            f"{self._function.name} closes over {label}, which changed after the call was traced. "
+            "The function runs later, so it will see the new value. If it reads that value, pass "
+            "it as an argument instead, or use wrap_module for a module's weights."
+        )
+        warn_once(self._function, message, StateWarning, topic="changed while tracing")
 
     def _on_end(self, _: weakref.ref) -> None:
         self._changed, self._last = self._differences(), None
+        self._written, self._stamps = self._first_written(), []
+
+    def _first_written(self) -> str | None:
+        return next((n.label() for n, stamp in self._stamps if _stamp(n.value) != stamp), None)
 
     def _differences(self) -> list[tuple[Node, Any, Any]]:
         if (last := self._last) is None or _core.watched_unchanged(last[1].probes, last[2]):
             return []
         return last[1].differences(last[2])
+
+
+def _stamp(array: Any) -> Any:
+    """Something that a write changes. NumPy counts no writes, so there it is a checksum."""
+    return zlib.crc32(array.tobytes()) if type(array) is np.ndarray else torch_api.version(array)

@@ -10,6 +10,7 @@ from .._program.observations import Observations
 from .._program.operand import Role
 from .._program.signature import Inputs
 from ..errors import ContractError, DerivativeWarning, RandomnessWarning, StateWarning
+from . import handovers
 
 
 def check(inputs: Inputs, seen: Observations) -> None:
@@ -69,18 +70,27 @@ def _check_module(inputs: Inputs, seen: Observations) -> None:
                 "module once in torch before wrapping it. Otherwise move it to the state."
             )
             warn_once(function, message, StateWarning, topic="parameter")
-    if seen.computed_earlier:
+    if seen.computed_earlier and not seen.shared_cache:
         message = (
             f"{function.name} reads {seen.computed_earlier}, which was computed from trainable "
             "tensors before the module was wrapped. It does not follow params, and passes no "
             "gradient to them. Clear that cache before you wrap the module."
         )
         warn_once(function, message, StateWarning, topic="stale")
+    if seen.shared_cache:
+        message = (
+            f"{function.name} keeps {seen.shared_cache}, which it computes from params, in an "
+            "object that all calls share. Later calls then ignore their own params, and pass no "
+            "gradient to them. Turn that cache off, or keep it in an attribute of a module."
+        )
+        warn_once(function, message, StateWarning, topic="shared cache")
+    handovers.check_module(function, seen)
     if seen.carried_state and seen.state_is_reset:
         message = (
             f"{function.name} changes {seen.carried_state}, which is neither a parameter nor a "
             "buffer, so it is reset after each call, and later calls can differ from torch's. "
-            "Make it a buffer. If it is a cache of what the weights give, the results are right."
+            "Make it a buffer, with a tensor as its first value. If it is a cache of what the "
+            "weights give, the results are right."
         )
         warn_once(function, message, StateWarning, topic="attribute")
 
@@ -91,24 +101,28 @@ def warn_of_state(function: Function, seen: Observations, transformations: set[s
     if state is None or seen.state_is_reset:
         return
     remedy = "Pass that state in as an argument and return the new value"
-    if "derivative" in transformations and seen.stores_arguments:
+    if function.module is not None:
+        remedy = "Make that state a buffer"
+    cuts_path = "derivative" in transformations and seen.stores_arguments
+    if cuts_path:
         message = (
             f"{name} changes {state}, and keeps tensors from one call to the next. If a later call "
             f"uses them, JAX cannot see that path, and derivatives leave it out. {remedy}, or wrap "
             "the whole loop as one function."
         )
         warn_once(function, message, DerivativeWarning, topic="carried")
-    elif "recomputation" in transformations:
+    if "recomputation" in transformations:
         message = (
             f"{name} changes {state}, and its derivative had to run it again, from the changed "
             f"state. {remedy}."
         )
         warn_once(function, message, StateWarning, topic="recomputed")
-    elif "trace" in transformations and not function.options.has_side_effect:
+    elif "trace" in transformations and not (cuts_path or function.options.has_side_effect):
         message = (
             f"{name} changes {state} from call to call, but under a transformation JAX may drop, "
-            f"merge, reorder or repeat calls. {remedy}, or use wrap_module for a module's buffers. "
-            "If each call only has to run once, pass has_side_effect=True."
+            f"merge, reorder or repeat calls. {remedy}, or wrap the whole loop as one function. "
+            "wrap_module carries a module's buffers. If each call only has to run once, pass "
+            "has_side_effect=True."
         )
         warn_once(function, message, StateWarning, topic="carried")
 

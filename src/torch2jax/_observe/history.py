@@ -31,6 +31,7 @@ class History:
         self.runs = 0
         self.from_arguments: set[int] = set()  # Computed from the data that this run was given.
         self._from_parameters: set[int] = set()
+        self._shared_caches: dict[int, str] = {}  # Those of them that a reset leaves, with labels.
         self._origins: dict[int, int] = {}
         self._first: tuple[int, dict[str, int]] | None = None  # Its results, and what it left.
         self._first_values: list[Tensor] | None = None
@@ -59,6 +60,11 @@ class History:
                 derived.difference_update(targets)  # An id may be that of a freed storage.
             else:
                 derived.update(targets)
+
+    def note_copy(self, source: int, target: int) -> None:
+        """A copy has its source's origin, so a weight that is saved and restored is unchanged."""
+        self.note(None, [source], [target])
+        self._origins[target] = self._origins.get(source, source)
 
     def alias(self, sources: Sequence[int], copies: Iterable[int]) -> None:
         """The bridge has copied a tensor to another device, which is no part of its history."""
@@ -93,6 +99,8 @@ class History:
         left = {label_of(subject, tensor): self._origin(tensor) for tensor in written}
         for change in changes:
             left[change.label] = hash((left.get(change.label), self._value(subject, change.new)))
+            if not subject.is_lent(change.node):
+                self._shared_caches |= dict.fromkeys(self._cached(subject, change), change.label)
             # A number cannot be traced back, so it may have come from the data.
             if read_data and _has_numbers(subject, change.new):
                 self.carried = self.carried or change.label
@@ -122,8 +130,20 @@ class History:
 
     def caches_parameters(self, subject: Subject, change: Change) -> bool:
         """Whether the new value holds a tensor computed from the parameters, and not from data."""
+        return bool(self._cached(subject, change))
+
+    def shared_cache_among(self, read: Iterable[Tensor]) -> str | None:
+        """The label of such a cache that an earlier run has left, where no reset reaches it."""
+        labels = (self._shared_caches.get(torch_api.storage_id(tensor)) for tensor in read)
+        return next(filter(None, labels), None)
+
+    def depends_on_call(self, tensor: Tensor) -> bool:
+        storage = torch_api.storage_id(tensor)
+        return storage in self.from_arguments or storage in self._from_parameters
+
+    def _cached(self, subject: Subject, change: Change) -> set[int]:
         stored = set(map(torch_api.storage_id, subject.new_tensors(change.new)))
-        return bool((stored - self.from_arguments) & self._from_parameters)
+        return (stored - self.from_arguments) & self._from_parameters
 
     def _origin(self, tensor: Tensor) -> int:
         storage = torch_api.storage_id(tensor)

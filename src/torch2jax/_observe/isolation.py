@@ -15,6 +15,7 @@ import operator
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from .._base import trees
@@ -88,6 +89,16 @@ class Subject:
         return frozenset(
             i for i in self.inputs.parameters if self.inputs.operands[i].key in replaced
         )
+
+    def arrays(self, storages: Container[Any]) -> list[Node]:
+        """The tensors that lie in these storages, and the NumPy arrays that the code names."""
+        nodes = self.closure.nodes.values()
+        tensors = [n for n in nodes if issubclass(type(n.value), Tensor)]
+        arrays = [n for n in nodes if type(n.value) is np.ndarray and n.contents.keys]
+        return [
+            *(node for node in tensors if torch_api.storage_id(node.value) in storages),
+            *filter(_is_users, arrays),
+        ]
 
     def new_objects(self, value: Any, code: bool = False) -> ClosureScan:
         """What `value` leads to, short of the objects that were there before the run."""

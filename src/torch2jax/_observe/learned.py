@@ -120,6 +120,12 @@ class Learned:
         self.bindings.watch = watch
         if seen is None:
             return
+        if subject is not None:
+            self.bindings.arrays = [
+                node
+                for node in subject.arrays(seen.reads_at)
+                if place_of(node, None) not in self._own
+            ]
         if self._volatile or seen.carried_state:
             seen = dataclasses.replace(seen, covers_every_path=False)
         contract.check(self._signature.inputs, seen)

@@ -16,13 +16,13 @@ from .._compat.fake_tensors import FakeRunner
 from .._devices.placement import needs_device
 from .._devices.replicas import replicas_of
 from .._devices.routing import Router
-from .._modes import direct_outputs, gpu_generators, higher_order, locks, randomness
+from .._modes import direct_outputs, higher_order, locks, randomness
 from .._program.observations import Observations
-from .._program.operand import Role
-from . import interrupts, recurrences
+from . import handovers, interrupts, recurrences
 from .arguments import ArgumentRecord
 from .closure import ClosureScan
 from .digest import sample
+from .draws import Draws
 from .history import History, label_of
 from .isolation import Subject
 from .state_changes import describe_changes
@@ -65,15 +65,8 @@ class Observer:
         closure = subject.closure
         self._modules = closure.of_type(torch.nn.Module)
         replicas_of[subject.inputs.function].watch(self._modules)
-        self._generators = closure.of_type(torch.Generator)
-        self._global_state = torch.default_generator.get_state()
         # The fields of the `Observations` that `finish` returns, as they stand so far.
         self._seen = types.SimpleNamespace(**vars(Observations(covers_every_path=bool(fakes))))
-        if undo and "manual_seed" in closure.names and randomness.just_seeded(self._global_state):
-            # Or seeding it with the same number would go unnoticed.
-            undo.callback(torch.default_generator.set_state, self._global_state)
-            self._global_state = randomness.advanced(self._global_state)
-            torch.default_generator.set_state(self._global_state)
         self._paused = False
         self._needs_data = False
         self._read_data = False  # Python code has seen values that came from the arguments.
@@ -101,20 +94,19 @@ class Observer:
         self._history.start(tensors, inputs)
         self._seen.device_type = device.type
         self._router = Router(device, replicas_of[inputs.function], self._quiet)
-        self._gpu_generators = gpu_generators.SavedGenerators()
-        if self._undo:
-            self._undo.callback(self._gpu_generators.restore, keep_draws=True)
-            self._gpu_generators.make_reseeding_visible()
-            self._undo.callback(self._restore_global_generator)
-            for generator in self._generators:
-                self._undo.callback(generator.set_state, generator.get_state())
+        self._draws = Draws(subject.closure.of_type(torch.Generator), self._undo)
         self._frame = stack_frames.current_frame_id()
-        with locks.uncompiled(), _Operators(self), _Functions(self), self._router:
+        with (
+            locks.uncompiled(),
+            self._draws.watching(has_key=inputs.is_seeded),
+            _Operators(self),
+            _Functions(self),
+            self._router,
+        ):
             self._record: ArgumentRecord | None = ArgumentRecord(subject, tensors)
             result = subject.run(tensors, self._record.args, self._record.kwargs)
         if self._needs_data:  # The function caught the error and went another way.
             raise NeedsData
-        self._note_reseeding()
         self._written.update(i for i, pair in self._exposed.items() if not _same_bytes(*pair))
         self._exposed.clear()
         self._seen.written_inputs = subject.replaced_weights() | {
@@ -133,7 +125,8 @@ class Observer:
         subject, seen = self._subject, self._seen
         seen.written_closed_over = self._written_closed_over()
         seen.closed_over = tuple(map(self._router.original, self._captured.values()))
-        seen.generators = frozenset(map(torch_api.generator_id, self._generators))
+        seen.generators, seen.draws = self._draws.closed_over, self._draws.needs_key
+        seen.uses_global_generator = self._draws.need_torchs_generators
         seen.compiled = "compile" in self._features
 
         changes = subject.changes(is_trial=self._undo is not None)
@@ -146,6 +139,7 @@ class Observer:
         for storage in self._written & self._captured.keys():
             original = self._router.original(self._captured[storage])
             self._history.write_home(storage, torch_api.storage_id(original))
+        seen.shared_cache = self._history.shared_cache_among(seen.closed_over)
         self._history.end(subject, results, changes, written, self._read_data, values)
         if not self._undo and self._accumulated:  # That needs no second call to show it.
             label = label_of(subject, self._router.original(self._accumulated[0]))
@@ -164,6 +158,9 @@ class Observer:
             self._history.carried = next(stored, None)
         found, self.own_places = describe_changes(subject, self._history, changes, self.is_derived)
         vars(seen).update(found)
+        vars(seen).update(
+            handovers.describe(subject, self._history, changes, seen.closed_over, written)
+        )
         assert self._record is not None
         seen.lost_argument_change, seen.updated_arguments = self._record.review(
             returned, seen.written_inputs, changes
@@ -183,10 +180,6 @@ class Observer:
     def is_derived(self, tensor: Tensor) -> bool:
         """Whether the tensor's values, or its lack of any, come from this run."""
         return torch_api.is_fake(tensor) or torch_api.storage_id(tensor) in self._derived
-
-    def _restore_global_generator(self) -> None:
-        if self._seen.uses_global_generator:
-            torch.default_generator.set_state(self._global_state)
 
     def _written_closed_over(self) -> tuple[Tensor, ...]:
         written = (t for storage, t in self._captured.items() if storage in self._written)
@@ -279,7 +272,7 @@ class Observer:
                     op is not torch_api.aten.equal.default and tensors[0].dtype != torch.bool
                 )
                 self._read_data |= is_number and storages[0] in self._history.from_arguments
-                if self._seen.draws or self._captured:
+                if self._draws.needs_key or self._captured:
                     self._seen.covers_every_path = False
             result = op(*args, **kwargs)
 
@@ -289,7 +282,10 @@ class Observer:
                 self._note_made(storage)
                 targets.append(storage)
         if targets:
-            self._history.note(recipe, storages, targets)
+            if _copies_exactly(op, tensors):
+                self._history.note_copy(storages[-1], targets[0])
+            else:
+                self._history.note(recipe, storages, targets)
         if targets and (key := direct_outputs.call_key(op, args, kwargs)) is not None:
             self._calls[key] += 1
             if result.is_contiguous():
@@ -338,23 +334,18 @@ class Observer:
             self._features.add("functional_call")
         if traits.may_draw and torch_api.draws_random_numbers(op, args, kwargs):
             passed = torch_api.operator_arguments(op, args, kwargs).get("generator")
-            shared = map(torch_api.generator_id, [*self._generators, torch.default_generator])
-            if (
-                passed is None
-                or randomness.is_private(passed)
-                or torch_api.generator_id(passed) in shared
-            ):
-                seen.draws |= not self._note_reseeding()
-                seen.uses_global_generator |= "checkpoint" in features
+            self._draws.note(passed, in_checkpoint="checkpoint" in features)
 
-    def _note_reseeding(self) -> bool:
-        """Draws by other threads also change the generator, but leave it in no fresh state."""
-        with self._quiet(), torch_api.without_function_modes():
-            state = torch.default_generator.get_state()
-            reseeded = randomness.just_seeded(state) and not torch.equal(state, self._global_state)
-            reseeded |= self._gpu_generators.were_reseeded()
-        self._seen.uses_global_generator |= reseeded
-        return reseeded
+
+def _copies_exactly(op: Any, tensors: Sequence[Tensor]) -> bool:
+    """Whether `op` makes all of one storage equal to all of another."""
+    if op not in (torch_api.aten.clone.default, torch_api.aten.copy_.default):
+        return False
+    if len({(t.shape, t.dtype) for t in tensors}) > 1:
+        return False
+    storages = [torch_api.storage_of(t) for t in tensors]
+    pairs = zip(tensors, storages, strict=True)
+    return all(s is not None and t.is_contiguous() and s.nbytes() == t.nbytes for t, s in pairs)
 
 
 def _same_bytes(a: Tensor, b: Tensor) -> bool:

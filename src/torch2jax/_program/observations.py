@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Observations:
     # What it closes over.
     closed_over: tuple[Tensor, ...] = ()
     written_closed_over: tuple[Tensor, ...] = ()
-    generators: frozenset[int] = frozenset()  # The ids of `torch.Generator`s.
+    generators: tuple[Generator, ...] = ()
     rebinds_state: bool = False  # It replaces values that others see, if only while it runs.
     stores_tensors: bool = False  # It leaves tensors of its own there.
     changed: tuple[str, ...] = ()  # The labels of all that it changes, a cache included.
@@ -34,15 +34,21 @@ class Observations:
     # The paths, in `(args, kwargs)`, of the containers that it changes and does return.
     updated_arguments: frozenset[tuple[Any, ...]] = frozenset()
     weight_caches: tuple[str, ...] = ()  # A module fills these from its parameters alone.
+    shared_cache: str | None = None  # It reads one from an earlier call, which is not reset.
     computed_earlier: str | None = None  # A module reads such a cache, from before it was wrapped.
     # The key of a weight of the original module that it reads, and the label of the way there.
     original_weight: tuple[str, str] | None = None
+    # Where it leaves tensors that depend on the call, and where it reads any. See `handovers.py`.
+    leaves_at: tuple[tuple[Any, str], ...] = ()
+    reads_at: frozenset[Any] = frozenset()
+    # A module's tensor attributes in whose place it puts others, with their labels.
+    put_back: tuple[tuple[Tensor, str], ...] = ()
     not_undone: str | None = None  # This changed during the trial run, and was left so.
     host_generator: str | None = None  # It draws from this generator of Python's or NumPy's.
 
     # Random numbers.
     draws: bool = False
-    uses_global_generator: bool = False  # It seeds or rewinds torch's global generator itself.
+    uses_global_generator: bool = False  # It seeds or rewinds that, or one that it closes over.
 
     # Autograd.
     differentiates: bool = False  # It uses autograd itself.

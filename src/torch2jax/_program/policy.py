@@ -7,7 +7,7 @@ the one place that decides, and the code that runs a call reads only the `Policy
 import dataclasses
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from .._base.options import Options
 from .observations import Observations
@@ -40,7 +40,7 @@ class Policy:
     may_run_extensions: bool = True  # Their code may draw from a GPU's global generator unseen.
     needs_key: bool = False  # It is known to draw, so a derivative cannot do without `rng=`.
     seed_global_generator: bool = False  # Seed that one for the call, in place of a private one.
-    shared_generators: frozenset[int] = frozenset()  # Draws from these follow the key too.
+    shared_generators: tuple[Generator, ...] = ()  # Draws from these follow the key too.
 
     # Autograd.
     no_grad: bool = False  # A plain call would otherwise build a graph that nothing uses.

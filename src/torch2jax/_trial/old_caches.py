@@ -18,7 +18,8 @@ from .._observe.closure import Node
 from .._observe.isolation import Subject
 from .._program.observations import Observations
 
-# Makes a trial run, and returns its `Findings`. The function that it is given prepares the copy of the closure first.
+# Makes a trial run, and returns its `Findings`. The function that it is given prepares the copy of
+# the closure first.
 Rerun = Callable[[Callable[[], None]], Any]
 
 

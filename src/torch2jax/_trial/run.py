@@ -186,7 +186,7 @@ def _with_second_run(
     except Exception:  # What the first run left has made it fail. A real call may fail so too.
         return dataclasses.replace(first, carried_state=history.first_change())
     assert second is not None
-    fields = "carried_state", "state_is_reset", "stores_arguments", "host_generator"
+    fields = "carried_state", "state_is_reset", "stores_arguments", "host_generator", "shared_cache"
     return dataclasses.replace(first, **{name: getattr(second, name) for name in fields})
 
 

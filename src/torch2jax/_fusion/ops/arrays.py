@@ -1,5 +1,6 @@
 """Small helpers for dtypes and axes, which the families of rules share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,17 @@ def cast(x: Any, dtype: Any) -> Array:
     if is_float(x) and is_integer(dtype) and dtype.itemsize < 4:
         x = lax.convert_element_type(x, np.int32)  # From here it wraps around. XLA would saturate.
     return lax.convert_element_type(x, dtype)
+
+
+def divided(a: Array, b: Any) -> Array:
+    """`a / b`, correctly rounded even if `b` is a constant.
+
+    XLA would multiply by its reciprocal, and 41 * (1 / 41) is less than 1. So the divisor is made
+    to depend on `a`. An optimisation barrier would keep XLA from merging equal operations.
+    """
+    if isinstance(b, int | float) and abs(math.frexp(b)[0]) == 0.5:  # That reciprocal is exact.
+        return a / cast(b, a.dtype)
+    return a / jnp.where(a != a, a, cast(b, a.dtype))
 
 
 def common_dtype(a: Any, b: Any) -> np.dtype:

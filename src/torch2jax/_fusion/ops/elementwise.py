@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import cast, common_dtype, conj, is_bool, is_complex, is_float, is_integer, widened
+from .arrays import (
+    cast,
+    common_dtype,
+    conj,
+    divided,
+    is_bool,
+    is_complex,
+    is_float,
+    is_integer,
+    widened,
+)
 from .table import Op, pointwise, rule
 
 _FOR_ANY_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -29,7 +39,6 @@ _FOR_ANY_NUMBERS: dict[str, Callable[..., Any]] = {
     "cosh": lax.cosh,
     "tanh": lax.tanh,
     "mul.Tensor mul.Scalar": jnp.multiply,
-    "div.Tensor div.Scalar": jnp.true_divide,
     "addcmul": lambda x, a, b, value: x + value * a * b,
     "addcdiv": lambda x, a, b, value: x + value * a / b,
     "_conj _conj_physical conj_physical": conj,
@@ -82,19 +91,41 @@ def _scaled(op: Op, x: Any, alpha: Any) -> Array:
     return op.promote(x) if alpha == 1 else op.promote(x) * op.promote(alpha)
 
 
+def _terms(op: Op, a: Any, b: Any, alpha: Any) -> tuple[Array, Array]:
+    """XLA would add the constants in `1 - p + 1e-8` first, and lose the small one.
+
+    It does not look through a rounding, so a term that meets a scalar is rounded to its own dtype.
+    """
+
+    def rounded(term: Array, given: Any, other: Any) -> Array:
+        if not (is_float(term) and isinstance(given, Array) and np.ndim(other) == 0):
+            return term
+        info = jnp.finfo(term.dtype)
+        return lax.reduce_precision(term, info.nexp, info.nmant)
+
+    return rounded(op.promote(a), a, b), rounded(_scaled(op, b, alpha), b, a)
+
+
 @rule("add.Tensor add.Scalar", complex_too=True)
 def _add(op: Op, a: Any, b: Any, alpha: Any) -> Array:
-    return op.promote(a) + _scaled(op, b, alpha)
+    return jnp.add(*_terms(op, a, b, alpha))
 
 
 @rule("sub.Tensor sub.Scalar", complex_too=True)
 def _sub(op: Op, a: Any, b: Any, alpha: Any) -> Array:
-    return op.promote(a) - _scaled(op, b, alpha)
+    return jnp.subtract(*_terms(op, a, b, alpha))
 
 
 @rule("rsub.Tensor rsub.Scalar", complex_too=True)
 def _rsub(op: Op, a: Any, b: Any, alpha: Any) -> Array:
     return _sub(op, b, a, alpha)
+
+
+@rule("div.Tensor div.Scalar", complex_too=True)
+def _divide(op: Op, a: Any, b: Any) -> Array:
+    if is_complex(op.dtype):
+        return op.promote(a) / op.promote(b)
+    return divided(op.promote(a), op.promote(b) if isinstance(b, Array) else b)
 
 
 def _division_operands(op: Op, a: Any, b: Any) -> tuple[Array, Array]:
@@ -108,13 +139,11 @@ def _division_operands(op: Op, a: Any, b: Any) -> tuple[Array, Array]:
 def _rounded_division(op: Op, a: Any, b: Any, mode: str | None = "floor") -> Array:
     a, b = _division_operands(op, a, b)
     if mode is None:
-        return a / b
+        return divided(a, b)
     if is_integer(a):
         return lax.div(a, b) if mode == "trunc" else jnp.floor_divide(a, b)
     if mode == "trunc":
-        # XLA multiplies by a constant's reciprocal, and 41 * (1 / 41) truncates to 0.
-        quotient = a / lax.optimization_barrier(b)
-        return jnp.trunc(cast(quotient, op.dtype))
+        return jnp.trunc(cast(divided(a, b), op.dtype))
     rest = lax.rem(a, b)
     quotient = jnp.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
     return jnp.where(b == 0, a / b, jnp.where(quotient == 0, jnp.copysign(0, a / b), quotient))

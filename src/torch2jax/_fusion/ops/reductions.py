@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import axes_of, axis_of, cast, index_dtype, is_bool, positions, widened
+from .arrays import (
+    axes_of,
+    axis_of,
+    cast,
+    divided,
+    index_dtype,
+    is_bool,
+    is_complex,
+    positions,
+    widened,
+)
 from .table import Op, rule
 
 
@@ -24,6 +34,12 @@ def _reduction(
     rule(whole, complex_too=complex_too)(lambda op, x, *_: over(op, x, None))
 
 
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    if is_complex(x):
+        return jnp.mean(x, axes)
+    return divided(jnp.sum(x, axes), math.prod(x.shape[axis] for axis in axes))
+
+
 def _logsumexp(x: Array, axes: tuple[int, ...]) -> Array:
     peak = jnp.max(x, axes, keepdims=True, initial=-np.inf)
     peak = jnp.where(jnp.isinf(peak), 0, peak)
@@ -35,7 +51,7 @@ def _sum(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 _reduction(_sum, "sum.dim_IntList", "sum", complex_too=True)
-_reduction(jnp.mean, "mean.dim", "mean", complex_too=True)
+_reduction(_mean, "mean.dim", "mean", complex_too=True)
 _reduction(jnp.prod, "prod.dim_int", "prod", complex_too=True)
 _reduction(jnp.max, "amax", "max")
 _reduction(jnp.min, "amin", "min")

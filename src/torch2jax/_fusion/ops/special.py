@@ -20,6 +20,12 @@ def _digamma(x: Array) -> Array:
     return jnp.where(x == 0, jnp.copysign(np.inf, -x), jnp.where(x == np.inf, x, lax.digamma(x)))
 
 
+def _incomplete_gamma(function: Any, a: Array, x: Array, at_zero: int) -> Array:
+    """XLA gives NaN where `a` is 0 or infinite, and torch gives the limit."""
+    result = jnp.where((a == 0) & (x > 0), 1 - at_zero, function(a, x))
+    return jnp.where((a == np.inf) & (x >= 0), jnp.where(x < np.inf, at_zero, np.nan), result)
+
+
 def _erfinv(x: Array) -> Array:
     """XLA's loses digits near ±1, and one step of Newton's method restores them."""
     y = lax.erf_inv(jnp.abs(x))
@@ -67,8 +73,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "special_log_ndtr": _log_ndtr,
     "lgamma": lax.lgamma,
     "digamma": _digamma,
-    "igamma": special.gammainc,
-    "igammac": special.gammaincc,
+    "igamma": lambda a, x: _incomplete_gamma(special.gammainc, a, x, 0),
+    "igammac": lambda a, x: _incomplete_gamma(special.gammaincc, a, x, 1),
     "i0 special_modified_bessel_i0": lambda x: lax.bessel_i0e(x) * lax.exp(jnp.abs(x)),
     "special_i1 special_modified_bessel_i1": lambda x: lax.bessel_i1e(x) * lax.exp(jnp.abs(x)),
     "special_i0e": lax.bessel_i0e,

@@ -1,0 +1,78 @@
+"""What one observed run does with torch's random number generators."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._compat import torch_api
+from .._modes import gpu_generators, randomness
+from .generator_calls import GeneratorCalls
+
+
+class Draws:
+    """It is made just before the run. In a trial, whatever restores a generator goes on `undo`."""
+
+    def __init__(
+        self, closed_over: list[torch.Generator], undo: contextlib.ExitStack | None
+    ) -> None:
+        self.closed_over = tuple(closed_over)
+        self.needs_key = False  # It draws from a generator that it has not seeded itself.
+        self._has_drawn = self._draws_in_checkpoint = self._was_reseeded = False
+        self._calls = GeneratorCalls()
+        self._start = torch.default_generator.get_state()
+        self._gpus = gpu_generators.SavedGenerators()
+        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        shared = torch.default_generator, *gpus, *closed_over
+        self._shared = set(map(torch_api.generator_id, shared))
+        self._global = torch_api.generator_id(torch.default_generator)
+        if undo:
+            undo.callback(self._gpus.restore, keep_draws=True)
+            self._gpus.make_reseeding_visible()
+            undo.callback(self._restore_global)
+            for generator in closed_over:
+                undo.callback(generator.set_state, generator.get_state())
+
+    @contextlib.contextmanager
+    def watching(self, has_key: bool) -> Iterator[None]:
+        """Goes around the run.
+
+        Without a key, real calls draw from torch's generators, so only seeding matters. The global
+        generator's state shows that, unless it has just been seeded, perhaps with the same number.
+        """
+        is_needed = has_key or self.closed_over or randomness.just_seeded(self._start)
+        with self._calls.watching() if is_needed else contextlib.nullcontext():
+            yield
+        self._note_reseeding()
+
+    def note(self, passed: Any, in_checkpoint: bool) -> None:
+        """An operator is about to draw. `passed` is its `generator` argument."""
+        source = self._global
+        if passed is not None and not randomness.is_private(passed):
+            source = torch_api.generator_id(passed)
+        if source in self._shared:  # Otherwise the function has made that generator itself.
+            self._note_reseeding()
+            self.needs_key |= not (self._was_reseeded or source in self._calls.seeded)
+            self._has_drawn = True
+            self._draws_in_checkpoint |= in_checkpoint
+
+    @property
+    def need_torchs_generators(self) -> bool:
+        """Whether it seeds or rewinds them, which would have no effect on a private one."""
+        is_seeded = self._was_reseeded or bool(self._calls.seeded & self._shared)
+        is_rewound = self._has_drawn and bool(self._calls.touched & self._shared)
+        return is_seeded or is_rewound or self._draws_in_checkpoint
+
+    def _note_reseeding(self) -> None:
+        """Draws by other threads also change the generator, but leave it in no fresh state."""
+        with torch_api.without_dispatch_modes(), torch_api.without_function_modes():
+            state = torch.default_generator.get_state()
+            is_fresh = randomness.just_seeded(state) and not torch.equal(state, self._start)
+            self._was_reseeded |= is_fresh or self._gpus.were_reseeded()
+
+    def _restore_global(self) -> None:
+        """If the function has left it alone, it must keep what other threads have drawn."""
+        self._note_reseeding()
+        if self._was_reseeded or self._global in self._calls.written:
+            torch.default_generator.set_state(self._start)
