@@ -329,6 +329,10 @@ def _base_to_copy(cls: type) -> Any:
     return None
 
 
+def is_mutable(value: Any) -> bool:
+    return _base_to_copy(type(value)) is not None
+
+
 def blank(value: Any) -> Any:
     """An object of the same class to `write` a copy into. None unless `value` is mutable."""
     cls, base = type(value), _base_to_copy(type(value))

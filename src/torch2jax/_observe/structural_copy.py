@@ -6,6 +6,7 @@ functions, so a lambda would go on using the original of whatever it closes over
 
 import types
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from . import holders
@@ -18,10 +19,13 @@ Copies = dict[int, Any]  # By the id of each original.
 def structural_copy(closure: ClosureScan, is_private: Callable[[Node], bool]) -> Copies:
     """Every mutable object is made before any is filled, so that cycles need no care.
 
-    One that `is_private` serves as its own copy: it is rewritten to refer to the other copies.
+    One that `is_private` needs no copy. If it refers to a copied object it is rewritten, and is
+    then listed as its own copy.
     """
     shared = _shared_nodes(closure)
     nodes = [node for identity, node in closure.nodes.items() if identity not in shared]
+    private = {node for node in nodes if is_private(node) and holders.is_mutable(node.value)}
+    nodes = [node for node in nodes if node not in private]
     copies: Copies = {}
     namespaces: Copies = {}
     for node in nodes:
@@ -31,14 +35,17 @@ def structural_copy(closure: ClosureScan, is_private: Callable[[Node], bool]) ->
                 namespaces[id(value.namespace)] = dict(value.namespace)
             copies[id(value)] = Global(namespaces[id(value.namespace)], value.name)
         elif (blank := holders.blank(value)) is not None:
-            copies[id(value)] = value if is_private(node) else blank
+            copies[id(value)] = blank
     for node in nodes:
         if type(node.value) is types.FunctionType:
             copies[id(node.value)] = _blank_function(node, copies, namespaces)
     mutable = [node for node in nodes if id(node.value) in copies]
+    _rebuild_immutable([node for node in nodes if id(node.value) not in copies], copies)
+    rewritten = [n for n in private if not copies.keys().isdisjoint(map(id, chain(*n.contents)))]
+    copies |= {id(node.value): node.value for node in rewritten}
+    mutable += rewritten
     # Dicts and sets go last, since they hash their keys, and a hash may read attributes.
     mutable.sort(key=lambda node: issubclass(type(node.value), dict | set))
-    _rebuild_immutable([node for node in nodes if id(node.value) not in copies], copies)
     for node in mutable:
         holders.write(copies[id(node.value)], copied_contents(node.contents, copies))
     return copies

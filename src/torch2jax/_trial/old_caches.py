@@ -53,7 +53,7 @@ def _places_read(subject: Subject, seen: Observations) -> list[list[tuple[Node, 
 
 def _empty(subject: Subject, places: list[tuple[Node, Any]], blank: Any) -> None:
     for holder, key in places:
-        if subject.has_copy(holder):
+        if subject.has_copy(holder) or subject.is_lent(holder):
             copy = subject.copy_of(holder.value)
             entries = dict(zip(*holders.read(copy), strict=True)) | {subject.copy_of(key): blank}
             keys = [k for k, value in entries.items() if value is not holders.ABSENT]
