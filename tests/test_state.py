@@ -556,3 +556,90 @@ def test_weights_that_are_swapped_in_and_restored_are_no_state():
         return y
 
     close(jax.jit(torch2jax(with_average))(X), X)
+
+
+@pytest.mark.host
+def test_a_tensor_is_left_with_its_shape_hooks_and_attributes():
+    lowest, weight = torch.zeros(0), torch.ones(2, requires_grad=True)
+
+    def fn(x):
+        if not hasattr(weight, "handle"):
+            weight.handle = weight.register_hook(lambda gradient: 2 * gradient)
+        if lowest.numel() == 0:
+            lowest.resize_(2).fill_(torch.inf)
+        return torch.minimum(lowest, x, out=lowest) * weight
+
+    f = torch2jax(fn, has_side_effect=True)
+    jax.eval_shape(f, X)
+    assert lowest.shape == (0,) and not vars(weight)
+    close(f(X), X)
+    weight.sum().backward()
+    close(weight.grad, np.full(2, 2.0))
+
+
+def add_through_numpy():
+    total = torch.zeros(2, device="cpu")
+    return lambda x: torch.from_numpy(np.add(total.numpy(), x.numpy(), out=total.numpy()).copy())
+
+
+def running_maximum():
+    largest = np.zeros(1, np.float32)
+    return lambda x: x / np.maximum(largest, x.max().item(), out=largest)[0]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("make", [add_through_numpy, running_maximum])
+def test_state_that_numpy_writes(make):
+    f, reference = torch2jax(make()), make()
+    close([f(2 * X), f(X)], [reference(tensor(2 * X)), reference(tensor(X))])
+    with pytest.warns(StateWarning, match="changes (total|largest) from call to call"):
+        jax.jit(torch2jax(make()))(X)
+
+
+@pytest.mark.parametrize("start", [0, torch.zeros(())])
+def test_state_is_noticed_without_a_trial_when_jax_merges_the_calls(start):
+    box = types.SimpleNamespace(count=start)
+
+    def fn(x):
+        box.count = box.count + 1
+        return x * box.count
+
+    with pytest.warns(StateWarning, match="changes box.count from call to call"):
+        f = torch2jax(fn, output_shapes=lambda x: x)
+        jax.jit(lambda x: f(x) + f(x))(X).block_until_ready()
+
+
+@pytest.mark.host
+def test_a_setting_that_is_made_before_any_data_is_read_is_no_state():
+    scheduler = types.SimpleNamespace(steps=None)
+
+    def sample(x):
+        scheduler.steps = 2
+        return torch.from_numpy((x * scheduler.steps).numpy())
+
+    close(jax.jit(torch2jax(sample))(X), 2 * X)
+
+
+@pytest.mark.host
+def test_nor_is_one_beside_draws_that_pass_through_numpy():
+    scheduler, generator = types.SimpleNamespace(steps=None), torch.Generator()
+
+    def sample(x):
+        scheduler.steps = 2
+        return x + torch.from_numpy(torch.rand(2, generator=generator).numpy())
+
+    f = jax.jit(torch2jax(sample))
+    close(f(X, rng=KEY), f(X, rng=KEY), tol=0)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("fuse", [False, "strict"])
+def test_a_conversion_that_has_nothing_to_do_is_no_state(fuse):
+    net = nn.Linear(2, 2)
+    f = torch2jax(lambda x: net.to(x.device).float()(x), fuse=fuse)
+    close(jax.jit(f)(X), net(tensor(X)))
+
+
+def test_a_scratch_tensor_is_no_state():
+    scratch = torch.zeros(2)
+    close(jax.jit(torch2jax(lambda x: x + scratch.fill_(2).to(x)))(X), X + 2)

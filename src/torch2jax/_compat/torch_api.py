@@ -196,6 +196,12 @@ def tensors_written(op: Any, args: tuple, kwargs: dict[str, Any]) -> list[Tensor
     return tensors_in([named[a.name] for a in schema if a.alias_info and a.alias_info.is_write])
 
 
+@functools.cache
+def changes_layout(op: Any) -> bool:
+    """Whether it gives its first argument another shape or other memory, as `resize_` does."""
+    return torch.Tag.inplace_view in op.tags and op is not aten.detach_.default
+
+
 def is_plain_operator(op: Any) -> bool:
     """False for operators that take functions, such as `torch.cond`."""
     return isinstance(op, torch._ops.OpOverload)

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._compat import torch_fx as compat
+from .._observe.tensor_writes import SET_DATA, is_alias
 from .graph import find
 from .recorder import Recorder
 
 _READERS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr}
 _FROM_LISTS = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Guard(TorchFunctionMode):
@@ -28,7 +28,9 @@ class Guard(TorchFunctionMode):
             if func is not Tensor.tolist or not isinstance(args[0], compat.FakeTensor):
                 reason = f"takes a tensor's values out of torch, by {func.__name__}"
                 raise self._recorder.refuse(reason)
-        elif func == _SET_DATA:
+        elif func == SET_DATA:
+            if is_alias(*args):
+                return None
             raise self._recorder.refuse("assigns to a tensor's .data")
         elif func in _FROM_LISTS and any(map(self._is_list_of_data, args)):
             raise self._recorder.refuse(

@@ -37,7 +37,7 @@ def check(inputs: Inputs, seen: Observations) -> None:
             f"{seen.not_undone} changed during the trial run that found {name}'s result shapes, "
             "and could not be put back: it is an iterator, or another thread may have changed it. "
             f"If {name} changes it, it is now ahead of where it should be. Pass output_shapes= to "
-            "avoid the trial."
+            "avoid the trial, and has_side_effect=True so that each call runs."
         )
         warn_once(function, message, StateWarning, topic="trial")
 

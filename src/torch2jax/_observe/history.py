@@ -34,6 +34,8 @@ class History:
         self._shared_caches: dict[int, str] = {}  # Those of them that a reset leaves, with labels.
         self._origins: dict[int, int] = {}
         self._first: tuple[int, dict[str, int]] | None = None  # Its results, and what it left.
+        # What this run had changed when Python first saw values from its data. None until then.
+        self._before_reading: dict[str, int] | None = None
         self._first_values: list[Tensor] | None = None
         self.carried: str | None = None  # The label of some state that one call hands to the next.
         self.latest_changes: tuple[str, ...] = ()
@@ -43,6 +45,7 @@ class History:
     def start(self, arguments: Sequence[Tensor], inputs: Inputs) -> None:
         for storage in self.from_arguments:  # So that a result which uses one of these differs.
             self._origins[storage] = hash(("earlier", self._origins.get(storage)))
+        self._before_reading = None
         ids = [torch_api.storage_id(tensor) for tensor in arguments]
         self.from_arguments = {ids[i] for i in inputs.indices(Role.ARGUMENT)}
         self._from_parameters = {ids[i] for i in inputs.parameters}
@@ -60,6 +63,11 @@ class History:
                 derived.difference_update(targets)  # An id may be that of a freed storage.
             else:
                 derived.update(targets)
+
+    def note_read(self, subject: Subject, storage: int) -> None:
+        """Python code is about to see the values in this storage."""
+        if self._before_reading is None and storage in self.from_arguments:
+            self._before_reading = {c.label: self._value(subject, c.new) for c in subject.changes()}
 
     def note_copy(self, source: int, target: int) -> None:
         """A copy has its source's origin, so a weight that is saved and restored is unchanged."""
@@ -87,10 +95,9 @@ class History:
         results: Sequence[Tensor],
         changes: Sequence[Change],
         written: Sequence[Tensor],
-        read_data: bool,
         values: list[Tensor] | None,
     ) -> None:
-        """`written` has closed-over tensors. `read_data` says that Python saw its numbers.
+        """`written` has closed-over tensors.
 
         `values` has copies of the results, if both runs have the same real arguments.
         """
@@ -101,8 +108,7 @@ class History:
             left[change.label] = hash((left.get(change.label), self._value(subject, change.new)))
             if not subject.is_lent(change.node):
                 self._shared_caches |= dict.fromkeys(self._cached(subject, change), change.label)
-            # A number cannot be traced back, so it may have come from the data.
-            if read_data and _has_numbers(subject, change.new):
+            if self._may_be_from_data(subject, change):
                 self.carried = self.carried or change.label
         self.latest_changes = tuple(left)
         stored = [*written, *(t for change in changes for t in subject.new_tensors(change.new))]
@@ -140,6 +146,14 @@ class History:
     def depends_on_call(self, tensor: Tensor) -> bool:
         storage = torch_api.storage_id(tensor)
         return storage in self.from_arguments or storage in self._from_parameters
+
+    def _may_be_from_data(self, subject: Subject, change: Change) -> bool:
+        """A number cannot be traced back, so any that is stored after data was read may be."""
+        if self._before_reading is None:
+            return False
+        if self._before_reading.get(change.label) == self._value(subject, change.new):
+            return False
+        return type(change.node.value) is np.ndarray or _has_numbers(subject, change.new)
 
     def _cached(self, subject: Subject, change: Change) -> set[int]:
         stored = set(map(torch_api.storage_id, subject.new_tensors(change.new)))

@@ -42,6 +42,8 @@ _TORCH_MACHINERY = (
     *("torch.overrides", "torch.profiler", "torch.storage", "torch.utils.hooks"),
 )
 _CONTAINERS = (dict, list, set, collections.deque)
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # A subclass keeps its own workings in attributes.
+_OF_AUTOGRAD = ("requires_grad", "grad")
 READ_CELL = vars(types.CellType)["cell_contents"].__get__
 _NEVER_CHANGES: list[Any] = []
 
@@ -190,7 +192,8 @@ def _attributes(value: Any, cls: type) -> list[tuple[Attribute, Any]]:
         found = {k: v for k, v in found.items() if k not in ("__annotations__", "__slotnames__")}
     elif issubclass(cls, Tensor):
         is_leaf = value.is_leaf
-        found = {
+        found = dict(vars(value)) if cls in _PLAIN_TENSORS else {}
+        found |= {
             "requires_grad": is_leaf and value.requires_grad,
             "grad": value.grad if is_leaf else None,
         }
@@ -250,6 +253,10 @@ def write(value: Any, contents: Contents) -> None:
     elif issubclass(cls, Tensor):
         if value.is_leaf:
             value.requires_grad, value.grad = attributes["requires_grad"], attributes["grad"]
+        if cls in _PLAIN_TENSORS:
+            _refill(
+                vars(value), dict, [(k, v) for k, v in attributes.items() if k not in _OF_AUTOGRAD]
+            )
     else:
         for name in _FIXED_PARTS.get(cls, ()):
             setattr(value, name, attributes.pop(name))

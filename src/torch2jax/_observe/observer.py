@@ -25,21 +25,21 @@ from .digest import sample
 from .draws import Draws
 from .history import History, label_of
 from .isolation import Subject
-from .state_changes import describe_changes
+from .state_changes import describe_changes, likely_state
+from .tensor_writes import SET_DATA, copies_exactly, is_alias, is_whole, restore_later, same_bytes
 from .watch import Place
 
 _F = torch.nn.functional
-_EXPOSE_MEMORY = {
-    *(Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__dlpack__),
-    *(Tensor.data_ptr, Tensor.untyped_storage),
-}
+_SHARE_MEMORY = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+_EXPOSE_MEMORY = {*_SHARE_MEMORY, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage}
 _USE_AUTOGRAD = {
     *(torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.requires_grad_),
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
 }
 _ATTENTION = {_F.scaled_dot_product_attention, _F.multi_head_attention_forward}
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_ADD_HOOK = {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook}
+_LARGEST_COMPARED = 64 << 20  # Bytes, of a closed-over tensor that NumPy may write to.
 
 
 class NeedsData(RuntimeError):
@@ -69,7 +69,6 @@ class Observer:
         self._seen = types.SimpleNamespace(**vars(Observations(covers_every_path=bool(fakes))))
         self._paused = False
         self._needs_data = False
-        self._read_data = False  # Python code has seen values that came from the arguments.
         self._operators = 0
         self._features: set[str] = set()
         # These are keyed by storage, so that views count with their base.
@@ -107,8 +106,7 @@ class Observer:
             result = subject.run(tensors, self._record.args, self._record.kwargs)
         if self._needs_data:  # The function caught the error and went another way.
             raise NeedsData
-        self._written.update(i for i, pair in self._exposed.items() if not _same_bytes(*pair))
-        self._exposed.clear()
+        self._note_exposed_writes()
         self._seen.written_inputs = subject.replaced_weights() | {
             i
             for i, tensor in enumerate(tensors)
@@ -140,7 +138,7 @@ class Observer:
             original = self._router.original(self._captured[storage])
             self._history.write_home(storage, torch_api.storage_id(original))
         seen.shared_cache = self._history.shared_cache_among(seen.closed_over)
-        self._history.end(subject, results, changes, written, self._read_data, values)
+        self._history.end(subject, results, changes, written, values)
         if not self._undo and self._accumulated:  # That needs no second call to show it.
             label = label_of(subject, self._router.original(self._accumulated[0]))
             self._history.carried = self._history.carried or label
@@ -157,6 +155,8 @@ class Observer:
             stored = (c.label for c in lent if self._history.stores_data(subject, c))
             self._history.carried = next(stored, None)
         found, self.own_places = describe_changes(subject, self._history, changes, self.is_derived)
+        if not self._undo and self._history.runs == 1 and found["carried_state"] is None:
+            found["carried_state"] = likely_state(subject, changes, self._captured)
         vars(seen).update(found)
         vars(seen).update(
             handovers.describe(subject, self._history, changes, seen.closed_over, written)
@@ -181,6 +181,15 @@ class Observer:
         """Whether the tensor's values, or its lack of any, come from this run."""
         return torch_api.is_fake(tensor) or torch_api.storage_id(tensor) in self._derived
 
+    def _note_exposed_writes(self) -> None:
+        for storage, (tensor, before) in self._exposed.items():
+            if not same_bytes(tensor, before):
+                self._written.add(storage)
+                if storage not in self._made:
+                    # Nothing shows how the values came about, so they may follow from any input.
+                    self._history.note(sample(tensor), self._argument_ids, [storage])
+        self._exposed.clear()
+
     def _written_closed_over(self) -> tuple[Tensor, ...]:
         written = (t for storage, t in self._captured.items() if storage in self._written)
         return tuple(map(self._router.original, written))
@@ -200,33 +209,39 @@ class Observer:
         seen.differentiates |= func in _USE_AUTOGRAD or kwargs.get("requires_grad") is True
         if func == _REQUIRES_GRAD and not seen.reads_requires_grad:
             seen.reads_requires_grad = stack_frames.called_by_user()
-        if func in _EXPOSE_MEMORY or func == _SET_DATA:
+        if func in _EXPOSE_MEMORY or func == SET_DATA:
             with self._quiet(), torch_api.without_function_modes():
                 self._on_raw_access(func, args)
 
     def _on_raw_access(self, func: Any, args: tuple) -> None:
         """The function reaches a tensor's memory in a way that no operator will show."""
         seen, tensor, storage = self._seen, args[0], torch_api.storage_id(args[0])
+        if func == SET_DATA and is_alias(*args):
+            return
         derived = any(map(self.is_derived, torch_api.tensors_in(args)))
         if self._fakes is not None and derived:
             self._needs_data = True
             raise NeedsData
-        if func != _SET_DATA:
+        if func != SET_DATA:
             seen.covers_every_path &= storage in self._made
             seen.leaves_torch |= derived and tensor.is_floating_point()
             seen.reads_sizes |= derived
-            self._read_data |= storage in self._history.from_arguments
-            if storage in self._argument_ids and storage not in self._exposed:
+            self._history.note_read(self._subject, storage)
+            is_shared = func in _SHARE_MEMORY and storage not in self._made
+            is_shared = is_shared and tensor.nbytes <= _LARGEST_COMPARED
+            if is_shared:
+                self._captured.setdefault(storage, tensor)
+            if (is_shared or storage in self._argument_ids) and storage not in self._exposed:
                 plain = torch_api.unwrapped(tensor).detach()
                 self._exposed[storage] = (plain, plain.clone())
-                if self._undo and storage in self.borrowed:
-                    self._undo.callback(plain.data.copy_, self._exposed[storage][1])
+                if self._undo and (is_shared or storage in self.borrowed):
+                    self._undo.callback(_put_back, *self._exposed[storage])
         elif storage not in self._made:
             self._captured.setdefault(storage, tensor)
             self._written.add(storage)
             self._history.note("data", [torch_api.storage_id(args[1])], [storage])
             if self._undo:
-                self._undo.callback(_SET_DATA, tensor, tensor.data)
+                self._undo.callback(SET_DATA, tensor, tensor.data)
 
     def on_operator(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         traits = torch_api.traits_of(op)
@@ -242,6 +257,8 @@ class Observer:
                 self._captured.setdefault(storage, tensor)
         self._note_context(op, traits, args, kwargs)
         written = torch_api.tensors_written(op, args, kwargs) if traits.may_write else []
+        if torch_api.changes_layout(op) and id(args[0]) in self._subject.closure.nodes:
+            written = [args[0]]  # To do that to a temporary view of it would change nothing.
         targets = [torch_api.storage_id(t) for t in written]
         foreign = [t for t, s in zip(written, targets, strict=True) if s not in self._made]
         if foreign and not traits.overwrites and self._written.isdisjoint(targets):
@@ -266,12 +283,13 @@ class Observer:
             if self._undo:
                 for tensor, storage in zip(written, targets, strict=True):
                     if storage not in self._made or storage in self.borrowed:
-                        self._undo.callback(tensor.data.copy_, tensor.data.clone())
+                        restore_later(self._undo, tensor)
             if traits.reads_value:
                 is_number = (
                     op is not torch_api.aten.equal.default and tensors[0].dtype != torch.bool
                 )
-                self._read_data |= is_number and storages[0] in self._history.from_arguments
+                if is_number:
+                    self._history.note_read(self._subject, storages[0])
                 if self._draws.needs_key or self._captured:
                     self._seen.covers_every_path = False
             result = op(*args, **kwargs)
@@ -282,9 +300,11 @@ class Observer:
                 self._note_made(storage)
                 targets.append(storage)
         if targets:
-            if _copies_exactly(op, tensors):
+            if copies_exactly(op, tensors):
                 self._history.note_copy(storages[-1], targets[0])
             else:
+                for tensor in filter(is_whole, written if traits.overwrites else ()):
+                    storages.remove(torch_api.storage_id(tensor))  # Its old values are gone.
                 self._history.note(recipe, storages, targets)
         if targets and (key := direct_outputs.call_key(op, args, kwargs)) is not None:
             self._calls[key] += 1
@@ -337,19 +357,9 @@ class Observer:
             self._draws.note(passed, in_checkpoint="checkpoint" in features)
 
 
-def _copies_exactly(op: Any, tensors: Sequence[Tensor]) -> bool:
-    """Whether `op` makes all of one storage equal to all of another."""
-    if op not in (torch_api.aten.clone.default, torch_api.aten.copy_.default):
-        return False
-    if len({(t.shape, t.dtype) for t in tensors}) > 1:
-        return False
-    storages = [torch_api.storage_of(t) for t in tensors]
-    pairs = zip(tensors, storages, strict=True)
-    return all(s is not None and t.is_contiguous() and s.nbytes() == t.nbytes for t, s in pairs)
-
-
-def _same_bytes(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(*(t.contiguous().reshape(-1).view(torch.uint8) for t in (a, b)))
+def _put_back(tensor: Tensor, before: Tensor) -> None:
+    if not same_bytes(tensor, before):  # Its memory may be read-only.
+        tensor.data.copy_(before)
 
 
 class _Operators(randomness.TransparentMode):
@@ -377,6 +387,11 @@ class _Functions(TorchFunctionMode):
         if not self._observer._paused:
             interrupts.deliver()
             self._observer.on_function(func, args, kwargs or {})
+            if func in _ADD_HOOK and (undo := self._observer._undo):
+                handle = func(*args, **(kwargs or {}))
+                if not self._observer.is_derived(args[0]):
+                    undo.callback(handle.remove)
+                return handle
             if (steps := recurrences.steps_in(func, args)) > 1:
                 before = self._observer._operators
                 result = recurrences.run_one_step(func, args)

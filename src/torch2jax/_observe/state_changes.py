@@ -1,10 +1,12 @@
 """Turns the changes that a run made to its closure into fields of its `Observations`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from .._compat import torch_api
 from . import holders
 from .closure import Change, is_in_module
 from .history import History
@@ -44,6 +46,22 @@ def describe_changes(
         # arguments computed different things, and nothing else explains that.
         fields["host_generator"] = fields["host_generator"] or "Python's or NumPy's generator"
     return fields, {place_of(c.node, c.key) for c in lasting}
+
+
+def likely_state(subject: Subject, changes: Sequence[Change], read: Container[int]) -> str | None:
+    """The label of what looks like state after one real call. `read` has the storages it has read.
+
+    A second call would show for certain, but JAX may have merged all the calls into this one.
+    """
+    for change in changes:
+        if subject.is_lent(change.node) or _is_generator(change):
+            continue
+        old, holder = change.old, type(change.node.value)
+        counts = type(old) in (int, float) and type(change.new) in (int, float)
+        is_reused = issubclass(type(old), Tensor) and torch_api.storage_id(old) in read
+        if counts or is_reused or holder is np.ndarray:
+            return change.label
+    return subject.advanced_iterator()
 
 
 def _is_generator(change: Change) -> bool:

@@ -23,6 +23,7 @@ from .._modes import randomness
 from .._observe.history import History
 from .._observe.isolation import Subject
 from .._observe.observer import Observer
+from .._observe.tensor_writes import is_whole
 from .._observe.watch import Place
 from .._program.function import Function
 from .._program.observations import Observations
@@ -145,7 +146,12 @@ def _trial(
     history, observers = History(), list[Observer]()
     memory: list[tuple[int, weakref.ref]] = []  # Each argument's, to see whether it is kept.
 
+    starts = [(g, g.get_state()) for g in subject.closure.of_type(torch.Generator)]
+
     def run_once() -> Findings:
+        if observers:  # The second run must draw what the first did.
+            for generator, state in starts:
+                generator.set_state(state)
         observers.append(observer := Observer(subject, history, undo, fakes))
         tensors, observer.borrowed = make_arguments()
         mark_parameters(subject.inputs, tensors)
@@ -233,9 +239,7 @@ def _require_same_shapes(function: Function, one: Findings, other: Findings) -> 
 
 def _direct_bytes(tensor: Tensor, x64: bool) -> int:
     """The size of a result that is all of its storage, as XLA would hold it; otherwise 0."""
-    storage = torch_api.storage_of(tensor)
-    whole = storage is not None and tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
-    return tensor.nbytes if whole and held_as(tensor.dtype, x64) == tensor.dtype else 0
+    return tensor.nbytes if is_whole(tensor) and held_as(tensor.dtype, x64) == tensor.dtype else 0
 
 
 def _require_tensors(

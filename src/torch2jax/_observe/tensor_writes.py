@@ -1,0 +1,51 @@
+"""What an observer needs to know of a write to a tensor, and how a trial run takes one back."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import torch_api
+
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def restore_later(undo: contextlib.ExitStack, tensor: Tensor) -> None:
+    """Its values, and its shape too, which `resize_` or an `out=` argument may change."""
+    alias, values = tensor.data, tensor.data.clone()
+
+    def restore() -> None:
+        if not is_alias(tensor, alias):
+            tensor.data = alias
+        alias.copy_(values)
+
+    undo.callback(restore)
+
+
+def is_alias(a: Tensor, b: Tensor) -> bool:
+    """Whether `a.data = b` would change nothing, as when `Module.to` has nothing to convert."""
+    if torch_api.storage_of(a) is None or torch_api.storage_of(b) is None or a.is_nested:
+        return a is b
+    layouts = [(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (a, b)]
+    return torch_api.storage_id(a) == torch_api.storage_id(b) and layouts[0] == layouts[1]
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether it is all of its storage, in order."""
+    storage = torch_api.storage_of(tensor)
+    if storage is None or tensor.is_nested:
+        return False
+    return tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+
+
+def copies_exactly(op: Any, tensors: Sequence[Tensor]) -> bool:
+    """Whether `op` makes all of one storage equal to all of another."""
+    if op not in (torch_api.aten.clone.default, torch_api.aten.copy_.default):
+        return False
+    return all(map(is_whole, tensors)) and len({(t.shape, t.dtype) for t in tensors}) == 1
+
+
+def same_bytes(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(*(t.contiguous().reshape(-1).view(torch.uint8) for t in (a, b)))
