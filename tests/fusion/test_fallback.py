@@ -321,6 +321,17 @@ def test_a_failed_factorisation_that_is_caught_is_a_branch_on_data():
         close(fused(factor)(jnp.ones((2, 2))), factor(torch.ones(2, 2)))
 
 
+def test_so_is_a_distributions_complaint_that_is_caught():
+    def prior(x):
+        try:
+            return torch.distributions.Exponential(1.0).log_prob(x)
+        except ValueError:
+            return torch.full_like(x, -1e10)
+
+    with pytest.warns(PerformanceWarning, match="catches the error"):
+        close(fused(prior)(-jnp.ones(())), -1e10)
+
+
 def test_a_function_that_draws_is_an_ordinary_call_if_its_backward_branches():
     class Clipped(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
@@ -380,3 +391,16 @@ def test_a_change_within_one_trace_is_followed_or_refused():
     assert around(lambda: weight.add_(1), f) == (3, 6)
     with pytest.raises(ContractError, match="has changed since JAX traced"):
         around(lambda: table.insert(0, 5.0), jax.grad(f))
+
+
+def test_an_eager_call_sees_attributes_that_were_not_there():
+    class Config:
+        scale = 1.0
+
+    config, weight = Config(), torch.ones((), requires_grad=True)
+    weight.grad, weight.shift = torch.ones(()), 0.0
+    fn = lambda x: x * config.scale * weight.grad + weight.shift
+    f = strict(fn)
+    for owner, name in ((config, "other"), (config, "scale"), (weight, "grad"), (weight, "shift")):
+        setattr(owner, name, torch.tensor(7.0))
+        close(f(jnp.ones(())), fn(torch.ones(())))

@@ -196,33 +196,35 @@ class _ValidationSwitch:
         self.default = default
 
     def __get__(self, instance: Any, owner: Any = None) -> bool:
-        if threading.get_ident() in _unvalidated_threads:
-            return False
-        if instance is None:
-            return self.default
-        return vars(instance).get("_validate_args", self.default)
+        own = {} if instance is None else vars(instance)
+        is_on = own.get("_validate_args", self.default)
+        callbacks = [on_skip for thread, on_skip in _unvalidated if thread == threading.get_ident()]
+        if callbacks and is_on:
+            callbacks[-1]()
+        return is_on and not callbacks
 
     def __set__(self, instance: Any, value: bool) -> None:
         vars(instance)["_validate_args"] = value
 
 
-_unvalidated_threads: list[int] = []
+_unvalidated: list[tuple[int, Callable[[], None]]] = []  # Each thread, with its `on_skip`.
 _validation_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def distributions_unvalidated() -> Iterator[None]:
-    """Turns off the argument checks of `torch.distributions`, for this thread alone."""
+def distributions_unvalidated(on_skip: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Calls `on_skip` in place of the checks of `torch.distributions`, on this thread alone."""
+    entry = threading.get_ident(), on_skip
     with _validation_lock:
         current = vars(Distribution)["_validate_args"]
         if not isinstance(current, _ValidationSwitch):
             Distribution._validate_args = _ValidationSwitch(current)  # type: ignore[assignment]
-        _unvalidated_threads.append(threading.get_ident())
+        _unvalidated.append(entry)
     try:
         yield
     finally:
         with _validation_lock:
-            _unvalidated_threads.remove(threading.get_ident())
+            _unvalidated.remove(entry)
             current = vars(Distribution)["_validate_args"]
-            if not _unvalidated_threads and isinstance(current, _ValidationSwitch):
+            if not _unvalidated and isinstance(current, _ValidationSwitch):
                 Distribution._validate_args = current.default

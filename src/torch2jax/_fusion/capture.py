@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .._compat import torch_fx as compat
+from .checks import Checks, Site
 from .emit import has_rule
 from .graph import Graph, Node, Value, flatten, needed_for, replace
 from .guard import Guard
-from .recorder import Recorder, Site
+from .recorder import Recorder
 from .untraceable import Untraceable
 
 
@@ -33,8 +34,7 @@ def capture(function: Callable[..., Sequence[Tensor]], example_types: Sequence[A
     which it may write to. It raises `Untraceable` if the graph would depend on their values, or if
     the function has an effect that a graph would lose.
     """
-    with compat.distributions_unvalidated():
-        captured = _trace(function, [Value.like(example) for example in example_types])
+    captured = _trace(function, [Value.like(example) for example in example_types])
     _decompose(captured, {})
     return captured
 
@@ -42,8 +42,9 @@ def capture(function: Callable[..., Sequence[Tensor]], example_types: Sequence[A
 def _trace(
     function: Callable[..., Any], inputs: list[Value], failing: Site | None = None
 ) -> Captured:
-    with compat.fake_tensors():
-        recorder = Recorder(failing)
+    checks = Checks(failing)
+    with compat.distributions_unvalidated(lambda: checks.reach(ValueError)), compat.fake_tensors():
+        recorder = Recorder(checks)
         tensors = [recorder.new_tensor(value) for value in inputs]
         try:
             with recorder, Guard(recorder):
@@ -62,19 +63,18 @@ def _trace(
     literals = {value: t for value, t in recorder.literals.items() if value in values}
     constants = {value: t for value, t in recorder.constants.items() if value in values}
     inspected = tuple(recorder.constants[value] for value in recorder.inspected)
-    return Captured(inputs, nodes, outputs, literals, constants, inspected, tuple(recorder.checks))
+    return Captured(inputs, nodes, outputs, literals, constants, inspected, tuple(checks.sites))
 
 
 def require_uncaught(function: Callable[..., Any], types: Sequence[Any], check: Site) -> None:
-    """To catch a failed factorisation, and try again with jitter, is a branch on data."""
+    """Raises `Untraceable` if the function carries on after this check has failed."""
     try:
-        with compat.distributions_unvalidated():
-            _trace(function, [Value.like(example) for example in types], check)
+        _trace(function, [Value.like(example) for example in types], check)
     except Untraceable as error:
         if not isinstance(error.__cause__, Untraceable | None):  # The function has raised.
             return
     stack = [traceback.FrameSummary(filename, line, "") for filename, line in check]
-    raise Untraceable.at("catches the error of a failed factorisation", stack)
+    raise Untraceable.at("catches the error that bad values would cause", stack)
 
 
 def _decompose(graph: Graph, known: dict[str, Graph | None], open_ops: tuple = ()) -> None:

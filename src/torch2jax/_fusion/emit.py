@@ -16,6 +16,10 @@ from .._base.dtypes import dtype_t2j
 from .._compat import torch_fx as compat
 from .graph import Graph, Node, Value, flatten, replace
 from .ops import Op, cast, find_rule
+from .ops.arrays import rounded
+
+# XLA would rearrange a chain of these. torch rounds after each one.
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "pow", "exp"}
 
 
 def has_rule(node: Node) -> bool:
@@ -123,7 +127,8 @@ class Emitter:
         named = compat.named_arguments(node.op, node.args, node.kwargs)
         arguments = replace(list(named.values()), Value, self.arrays.__getitem__)
         op = Op(node, self.key_for(node), self._requirements)
-        return flatten(rule(op, *arguments))
+        results = flatten(rule(op, *arguments))
+        return list(map(rounded, results)) if node.name.split(".")[0] in _ARITHMETIC else results
 
     def _by_parts(self, node: Node, parts: Graph) -> list:
         inner = Emitter(parts, [self.arrays[v] for v in node.operands], {}, self.key_for(node))

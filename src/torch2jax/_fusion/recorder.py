@@ -18,6 +18,7 @@ from .._base.dtypes import dtype_t2j
 from .._compat import torch_api
 from .._compat import torch_fx as compat
 from .aliases import Alias, Aliases, Root, View
+from .checks import Checks
 from .graph import Node, Value, find, flatten, needed_for, replace
 from .rewrites import REWRITES
 from .untraceable import Untraceable
@@ -35,17 +36,12 @@ _FILLS: dict[str, Any] = {
 }
 
 
-Site = tuple[tuple[str, int | None], ...]  # The files and lines of a stack.
-
-
 class Recorder(compat.TorchDispatchMode):
     """Use it inside `compat.fake_tensors()`."""
 
-    def __init__(self, failing: Site | None = None) -> None:
-        """The check at `failing` raises, as it would for a bad matrix."""
+    def __init__(self, checks: Checks) -> None:
         super().__init__()
-        self._failing = failing
-        self.checks: dict[Site, None] = {}  # Where it checks a factorisation, in order.
+        self._checks = checks
         self.nodes: list[Node] = []
         self.literals: dict[Value, Tensor] = {}
         self.constants: dict[Value, Tensor] = {}
@@ -100,10 +96,7 @@ class Recorder(compat.TorchDispatchMode):
         if any(map(compat.handles_own_operators, types)):
             return NotImplemented
         if op is aten._linalg_check_errors.default:
-            frames = traceback.extract_stack()[self._depth :]
-            self.checks[site := tuple((frame.filename, frame.lineno) for frame in frames)] = None
-            if site == self._failing:
-                raise torch.linalg.LinAlgError("A made-up failure.")
+            self._checks.reach(torch.linalg.LinAlgError)
         try:
             return self._dispatch(op, args, kwargs or {})
         except Untraceable as error:

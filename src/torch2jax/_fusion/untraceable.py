@@ -14,6 +14,11 @@ _LIBRARIES = (
 )
 
 
+def is_library_file(filename: str) -> bool:
+    """Whether it is torch's or ours."""
+    return filename.startswith(_LIBRARIES)
+
+
 class Untraceable(Exception):
     """`reason` completes "The function ...". `filename` and `line` are in the user's code."""
 
@@ -31,7 +36,7 @@ class Untraceable(Exception):
 
         A built-in module has no such frame, and then the innermost of torch.nn's is the best guide.
         """
-        users = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)]
+        users = [frame for frame in stack if not is_library_file(frame.filename)]
         layers = [frame for frame in stack if frame.filename.startswith(_LIBRARIES[0] + "nn")]
         frames = users or layers
         return cls(reason, frames[-1].filename, frames[-1].lineno) if frames else cls(reason)

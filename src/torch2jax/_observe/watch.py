@@ -1,6 +1,7 @@
 """Notices when a function's closure has changed, cheaply enough to ask on each call."""
 
 import collections
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +33,7 @@ class Watch:
     """The named objects of a closure, apart from the places in `ignored`."""
 
     def __init__(self, subject: Subject, ignored: set[Place]) -> None:
-        self.names = subject.closure.names
+        self.names, self._users_names = subject.closure.names, subject.closure.users_names
         self._ignored, self._partly_ignored = ignored, {identity for identity, _ in ignored}
         self._entries: list[tuple[Node, Any]] = []  # For each probe, its object and its key.
         # A call always reads current values, so a missed change only leaves its policy as it was.
@@ -103,18 +104,28 @@ class Watch:
                 yield index, (value.__getitem__, index)
         elif issubclass(cls, torch.nn.Module) and id(value) not in self._partly_ignored:
             yield None, vars(value)
+        elif issubclass(cls, torch.Tensor):
+            if self._is_thorough:
+                yield None, vars(value)
+                if "grad" in self._users_names and value.is_leaf:
+                    yield Attribute("grad"), (operator.attrgetter("grad"), value)
         elif issubclass(cls, type):
             if not holders.in_framework(value.__module__):
                 settings = zip(*node.contents, strict=True)
                 keys = [k for k, v in settings if k in self.names and not holders.is_definition(v)]
                 yield from self._by_key(node, vars(value).get, keys)
-        elif not issubclass(cls, torch.Tensor | types.FunctionType | types.ModuleType):
+        elif not issubclass(cls, types.FunctionType | types.ModuleType):
             # torch's own code is not scanned, so it may read any attribute of its objects.
             is_torchs = any(base.__module__.startswith("torch.") for base in cls.__mro__)
             every = is_torchs or self._is_thorough
             for key in node.contents.keys:
                 if type(key) is Attribute and (every or key in self.names):
                     yield from self._attribute(node, key)
+            # A new attribute may hide a default of the class.
+            if (own := holders.attributes_of(value)) is not None:
+                defaults = {name for base in cls.__mro__[:-1] for name in vars(base)} - own.keys()
+                named = defaults & (self.names if self._is_thorough else self._users_names)
+                yield from self._by_key(node, own.get, list(map(Attribute, sorted(named))))
 
     def _by_key(self, node: Node, get: Any, keys: list[Any]) -> Iterator[tuple[Any, Any]]:
         for key in keys:

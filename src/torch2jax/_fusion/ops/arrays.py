@@ -64,6 +64,16 @@ def cast(x: Any, dtype: Any) -> Array:
     return lax.convert_element_type(x, dtype)
 
 
+def rounded(x: Array) -> Array:
+    """`x`, in a form that XLA cannot combine with the next operation.
+
+    XLA rewrites arithmetic as if it were exact. It would lose the small constant in `1 - p + 1e-8`,
+    and overflow by multiplying two large ones. It would also fuse a product with a subtraction, so
+    that `y - y.max()` is not zero at the maximum. It does not look through a selection.
+    """
+    return lax.select(x == x, x, lax.full_like(x, np.nan)) if is_float(x) else x
+
+
 def divided(a: Array, b: Any) -> Array:
     """`a / b`, correctly rounded even if `b` is a constant.
 

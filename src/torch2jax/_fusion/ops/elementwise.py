@@ -21,10 +21,17 @@ from .arrays import (
 )
 from .table import Op, pointwise, rule
 
+
+def _complex_sqrt(x: Array) -> Array:
+    """On the negative axis, the sign of a zero says which side of the cut is meant."""
+    root = lax.sqrt(x)
+    return lax.complex(root.real, jnp.copysign(root.imag, x.imag))
+
+
 _FOR_ANY_NUMBERS: dict[str, Callable[..., Any]] = {
     "neg": lax.neg,
     "reciprocal": lambda x: 1 / x,
-    "sqrt": lax.sqrt,
+    "sqrt": lambda x: _complex_sqrt(x) if is_complex(x) else lax.sqrt(x),
     "rsqrt": lax.rsqrt,
     "exp": lax.exp,
     "expm1": lax.expm1,
@@ -91,29 +98,14 @@ def _scaled(op: Op, x: Any, alpha: Any) -> Array:
     return op.promote(x) if alpha == 1 else op.promote(x) * op.promote(alpha)
 
 
-def _terms(op: Op, a: Any, b: Any, alpha: Any) -> tuple[Array, Array]:
-    """XLA would add the constants in `1 - p + 1e-8` first, and lose the small one.
-
-    It does not look through a rounding, so a term that meets a scalar is rounded to its own dtype.
-    """
-
-    def rounded(term: Array, given: Any, other: Any) -> Array:
-        if not (is_float(term) and isinstance(given, Array) and np.ndim(other) == 0):
-            return term
-        info = jnp.finfo(term.dtype)
-        return lax.reduce_precision(term, info.nexp, info.nmant)
-
-    return rounded(op.promote(a), a, b), rounded(_scaled(op, b, alpha), b, a)
-
-
 @rule("add.Tensor add.Scalar", complex_too=True)
 def _add(op: Op, a: Any, b: Any, alpha: Any) -> Array:
-    return jnp.add(*_terms(op, a, b, alpha))
+    return op.promote(a) + _scaled(op, b, alpha)
 
 
 @rule("sub.Tensor sub.Scalar", complex_too=True)
 def _sub(op: Op, a: Any, b: Any, alpha: Any) -> Array:
-    return jnp.subtract(*_terms(op, a, b, alpha))
+    return op.promote(a) - _scaled(op, b, alpha)
 
 
 @rule("rsub.Tensor rsub.Scalar", complex_too=True)

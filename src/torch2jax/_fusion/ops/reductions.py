@@ -17,6 +17,7 @@ from .arrays import (
     is_bool,
     is_complex,
     positions,
+    rounded,
     widened,
 )
 from .table import Op, rule
@@ -41,6 +42,7 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _logsumexp(x: Array, axes: tuple[int, ...]) -> Array:
+    x = rounded(x)
     peak = jnp.max(x, axes, keepdims=True, initial=-np.inf)
     peak = jnp.where(jnp.isinf(peak), 0, peak)
     return lax.log(lax.exp(x - peak).sum(axes, keepdims=True)) + peak
@@ -103,6 +105,9 @@ def _extreme(op: Op, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
 def _spread(op: Op, x: Array, dims: Any, correction: Any, keepdim: bool) -> list[Array]:
     axes = axes_of(x, dims)
     mean = jnp.mean(x, axes, keepdims=True)
+    if x.size:  # Equal values must have a spread of exactly zero, or its gradient is noise.
+        first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+        mean = jnp.where(jnp.all(x == first, axes, keepdims=True), first, mean)
     freedom = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     variance = jnp.sum(jnp.abs(x - mean) ** 2, axes) / max(freedom, 0)
     spread = lax.sqrt(variance) if op.node.name.startswith("std") else variance
