@@ -132,6 +132,20 @@ def test_gpytorch_fits_hyperparameters_with_optax():
     close(params, trainable(model))
 
 
+def test_gpytorch_predicts_with_a_gradient():
+    x = torch.linspace(0, 1, 12)[:, None]
+    ours, theirs = (Regression(x, torch.sin(6 * x[:, 0])).eval() for _ in range(2))
+    upper_bound = lambda model, x: ((y := model(x)).mean + y.stddev).sum()
+    points = jnp.array([[0.3], [1.2]])
+
+    f = torch2jax(lambda x: upper_bound(ours, x))
+    actual = jax.jit(jax.value_and_grad(f))(points)
+
+    torch_points = tensor(points, grad=True)
+    expected = upper_bound(theirs, torch_points)
+    close(actual, (expected, torch.autograd.grad(expected, torch_points)[0]), tol=1e-4)
+
+
 class Potential(nn.Module):
     """The energy of a few atoms, which does not change when they are rotated."""
 

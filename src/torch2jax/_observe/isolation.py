@@ -171,9 +171,10 @@ class Subject:
         Some, such as `itertools.cycle`, hide their position. So it is enough that the function is
         seen to refer to one.
         """
+        names = self.closure.users_names
         for node in self.closure.named:
             if _is_users(node) and not holders.can_write(node.value):
-                is_used = type(node.key) is not trees.Attribute or node.key in self.closure.names
+                is_used = type(node.key) is not trees.Attribute or node.key in names
                 if is_used and not issubclass(type(node.value), io.IOBase):  # A log, most often.
                     return node.label()
         return None

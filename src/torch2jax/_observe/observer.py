@@ -26,7 +26,15 @@ from .draws import Draws
 from .history import History, label_of
 from .isolation import Subject
 from .state_changes import describe_changes, likely_state
-from .tensor_writes import SET_DATA, copies_exactly, is_alias, is_whole, restore_later, same_bytes
+from .tensor_writes import (
+    SET_DATA,
+    copies_exactly,
+    is_alias,
+    is_whole,
+    put_back,
+    restore_later,
+    same_bytes,
+)
 from .watch import Place
 
 _F = torch.nn.functional
@@ -235,7 +243,7 @@ class Observer:
                 plain = torch_api.unwrapped(tensor).detach()
                 self._exposed[storage] = (plain, plain.clone())
                 if self._undo and (is_shared or storage in self.borrowed):
-                    self._undo.callback(_put_back, *self._exposed[storage])
+                    self._undo.callback(put_back, *self._exposed[storage])
         elif storage not in self._made:
             self._captured.setdefault(storage, tensor)
             self._written.add(storage)
@@ -355,11 +363,6 @@ class Observer:
         if traits.may_draw and torch_api.draws_random_numbers(op, args, kwargs):
             passed = torch_api.operator_arguments(op, args, kwargs).get("generator")
             self._draws.note(passed, in_checkpoint="checkpoint" in features)
-
-
-def _put_back(tensor: Tensor, before: Tensor) -> None:
-    if not same_bytes(tensor, before):  # Its memory may be read-only.
-        tensor.data.copy_(before)
 
 
 class _Operators(randomness.TransparentMode):

@@ -24,6 +24,12 @@ def restore_later(undo: contextlib.ExitStack, tensor: Tensor) -> None:
     undo.callback(restore)
 
 
+def put_back(tensor: Tensor, before: Tensor) -> None:
+    """For a tensor that code outside torch may have written to."""
+    if not same_bytes(tensor, before):  # Its memory may be read-only.
+        tensor.data.copy_(before)
+
+
 def is_alias(a: Tensor, b: Tensor) -> bool:
     """Whether `a.data = b` would change nothing, as when `Module.to` has nothing to convert."""
     if torch_api.storage_of(a) is None or torch_api.storage_of(b) is None or a.is_nested:
