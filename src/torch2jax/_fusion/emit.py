@@ -16,10 +16,7 @@ from .._base.dtypes import dtype_t2j
 from .._compat import torch_fx as compat
 from .graph import Graph, Node, Value, flatten, replace
 from .ops import Op, cast, find_rule
-from .ops.arrays import rounded
-
-# XLA would rearrange a chain of these. torch rounds after each one.
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "addcmul", "addcdiv", "pow", "exp"}
+from .rounding import Rounding
 
 
 def has_rule(node: Node) -> bool:
@@ -73,10 +70,12 @@ class Emitter:
         inputs: Sequence[Any],
         constants: Mapping[Value, Any],
         key: Array | None = None,
+        on_cpu: bool = False,
     ) -> None:
         self.arrays: dict[Value, Array] = {}
-        self._graph, self._key = graph, key
+        self._graph, self._key, self._on_cpu = graph, key, on_cpu
         self._requirements: list[Array] = []
+        self._rounding = Rounding(graph, on_cpu)
         literals = {value: to_numpy(tensor) for value, tensor in graph.literals.items()}
         with torch_semantics():
             for value, array in (
@@ -127,11 +126,11 @@ class Emitter:
         named = compat.named_arguments(node.op, node.args, node.kwargs)
         arguments = replace(list(named.values()), Value, self.arrays.__getitem__)
         op = Op(node, self.key_for(node), self._requirements)
-        results = flatten(rule(op, *arguments))
-        return list(map(rounded, results)) if node.name.split(".")[0] in _ARITHMETIC else results
+        return self._rounding.applied(node, flatten(rule(op, *arguments)))
 
     def _by_parts(self, node: Node, parts: Graph) -> list:
-        inner = Emitter(parts, [self.arrays[v] for v in node.operands], {}, self.key_for(node))
+        operands = [self.arrays[value] for value in node.operands]
+        inner = Emitter(parts, operands, {}, self.key_for(node), self._on_cpu)
         for part in parts.nodes:
             inner.evaluate(part)
         self._requirements += inner._requirements

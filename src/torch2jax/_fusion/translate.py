@@ -44,7 +44,10 @@ class _Emitter(Emitter):
 class Translation:
     """A task for operands of these types. Making one raises `Untraceable` if there can be none."""
 
-    def __init__(self, plan: Plan, task: Task, avals: Sequence[Any], call_torch: CallTorch) -> None:
+    def __init__(
+        self, plan: Plan, task: Task, avals: Sequence[Any], call_torch: CallTorch, on_cpu: bool
+    ) -> None:
+        self._on_cpu = on_cpu
         self._plan, self._task, self._call_torch = plan, task, call_torch
         program, self._axes = lanes.separate(task.program)
         shapes = lanes.lane_shapes(self._axes, avals[: len(program.inputs)])
@@ -106,7 +109,7 @@ class Translation:
         key = None
         if seed is not None and any(map(may_draw, self._graph.nodes)):
             key = _key_from(operands[seed])
-        emitter = _Emitter(self._graph, operands, self._constants(operands), key)
+        emitter = _Emitter(self._graph, operands, self._constants(operands), key, self._on_cpu)
         absorbs_failures = signature.function.options.on_error == "nan"
         for step in self._steps:
             if not isinstance(step, Segment):

@@ -150,8 +150,8 @@ class Observer:
         if not self._undo and self._accumulated:  # That needs no second call to show it.
             label = label_of(subject, self._router.original(self._accumulated[0]))
             self._history.carried = self._history.carried or label
+        read = set(map(torch_api.storage_id, seen.closed_over))
         if module := subject.inputs.function.module:
-            read = set(map(torch_api.storage_id, seen.closed_over))
             for key, weight in module.originals.items():
                 if seen.original_weight is None and torch_api.storage_id(weight) in read:
                     seen.original_weight = key, label_of(subject, weight)
@@ -164,7 +164,7 @@ class Observer:
             self._history.carried = next(stored, None)
         found, self.own_places = describe_changes(subject, self._history, changes, self.is_derived)
         if not self._undo and self._history.runs == 1 and found["carried_state"] is None:
-            found["carried_state"] = likely_state(subject, changes, self._captured)
+            found["carried_state"] = likely_state(subject, changes, read)
         vars(seen).update(found)
         vars(seen).update(
             handovers.describe(subject, self._history, changes, seen.closed_over, written)

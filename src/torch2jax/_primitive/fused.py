@@ -35,7 +35,8 @@ TORCH_PLATFORMS = frozenset({"cpu", "cuda", "rocm"})
 def lower(ctx: Any, operands: Sequence[Any], task: Task) -> list[Any] | None:
     """The results, or None if the task must be an ordinary call."""
     function, plan = task.signature.function, plan_of(task.program)
-    key = task, jax_lowering.plain_types(ctx.avals_in)
+    on_cpu = set(ctx.module_context.platforms) == {"cpu"}
+    key = task, jax_lowering.plain_types(ctx.avals_in), on_cpu
     if key not in plan.lowered:
         plan.lowered[key] = _translate(plan, *key)
     outcome, translated = plan.lowered[key]
@@ -69,11 +70,13 @@ def lower(ctx: Any, operands: Sequence[Any], task: Task) -> list[Any] | None:
         return jax_lowering.lower_inline(ctx, translated, operands)
 
 
-def _translate(plan: Plan, task: Task, avals: Sequence[Any]) -> tuple[outcomes.Outcome, Any]:
+def _translate(
+    plan: Plan, task: Task, avals: Sequence[Any], on_cpu: bool
+) -> tuple[outcomes.Outcome, Any]:
     if plan.obstacle:
         return outcomes.Outcome(obstacle=plan.obstacle), None
     try:
-        translation = Translation(plan, task, avals, functools.partial(_call_torch, plan))
+        translation = Translation(plan, task, avals, functools.partial(_call_torch, plan), on_cpu)
     except Untraceable as error:
         where = f"In {task.program.describe()}, t" if task.program.order else "T"
         return outcomes.Outcome(obstacle=where + str(error)[1:]), None

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import axes_of, conj, rounded
+from .arrays import axes_of, conj, settled
 from .table import Op, pointwise, rule
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -80,7 +80,7 @@ pointwise("log_sigmoid_backward", lambda grad, x, _: grad * lax.logistic(-x))
 
 
 def _shifted(x: Array, axes: tuple[int, ...]) -> Array:
-    x = rounded(x)
+    x = settled(x)
     return x - jnp.max(x, axes, keepdims=True, initial=-np.inf)
 
 

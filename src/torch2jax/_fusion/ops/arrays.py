@@ -65,11 +65,22 @@ def cast(x: Any, dtype: Any) -> Array:
 
 
 def rounded(x: Array) -> Array:
-    """`x`, in a form that XLA cannot combine with the next operation.
+    """`x`, in a form that XLA cannot rearrange with the next operation. It costs nothing.
 
     XLA rewrites arithmetic as if it were exact. It would lose the small constant in `1 - p + 1e-8`,
-    and overflow by multiplying two large ones. It would also fuse a product with a subtraction, so
-    that `y - y.max()` is not zero at the maximum. It does not look through a selection.
+    and overflow by multiplying two large ones.
+    """
+    if not is_float(x):
+        return x
+    info = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant)
+
+
+def settled(x: Array) -> Array:
+    """Like `rounded`, but neither can LLVM fuse a product with the sum that reads it.
+
+    That sum would see the exact product, and other readers the rounded one. So `y - y.max()` would
+    not be zero at the maximum, and its exponential could overflow.
     """
     return lax.select(x == x, x, lax.full_like(x, np.nan)) if is_float(x) else x
 

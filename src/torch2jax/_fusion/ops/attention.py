@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .arrays import cast, positions, rounded, widened
+from .arrays import cast, positions, settled, widened
 from .matmul import product
 from .table import Op, rule
 
@@ -32,7 +32,7 @@ def _scale(query: Array, given: float | None) -> float:
 
 
 def _scores(query: Array, key: Array, causal: bool, mask: Array | None, scale: Any) -> Array:
-    scores = rounded(product(query, _for_each_head(key, query).mT) * _scale(query, scale))
+    scores = settled(product(query, _for_each_head(key, query).mT) * _scale(query, scale))
     if mask is not None:
         scores += cast(mask, scores.dtype)
     if causal:

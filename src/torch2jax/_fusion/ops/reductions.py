@@ -17,7 +17,7 @@ from .arrays import (
     is_bool,
     is_complex,
     positions,
-    rounded,
+    settled,
     widened,
 )
 from .table import Op, rule
@@ -42,7 +42,7 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def _logsumexp(x: Array, axes: tuple[int, ...]) -> Array:
-    x = rounded(x)
+    x = settled(x)
     peak = jnp.max(x, axes, keepdims=True, initial=-np.inf)
     peak = jnp.where(jnp.isinf(peak), 0, peak)
     return lax.log(lax.exp(x - peak).sum(axes, keepdims=True)) + peak
