@@ -236,6 +236,7 @@ def test_side_effects_happen_on_each_device(form, calls, mesh_of):
     assert seen == calls
 
 
+@pytest.mark.slow  # The call after a change to the closure has 5 seconds to itself.
 def test_devices_run_concurrently(devices, platform):
     barrier, armed = threading.Barrier(2), []
 
