@@ -53,6 +53,7 @@ QUICK = {
     "modules.statistics_update_once_per_step",
     "modules.train_is_fixed_at_trace_time",
     "modules.unchanged_state_bypasses_the_call",
+    "state.carried_state_under_a_transformation",
     "tracing.torch_cond",
     "vmap.an_error_that_the_function_catches_affects_only_its_row",
 }
@@ -63,6 +64,13 @@ ABOUT_THE_CALL = {
         "calls.calls_show_under_the_functions_name",
         "compile.it_stays_compiled_forward_and_backward",
         "vmap.what_torch_cannot_vectorise_is_looped_in_one_call",
+    ],
+    "It looks at the buffers that a call is lent.": [
+        "decoding.a_loop_updates_one_buffer",
+        "decoding.a_modules_buffer_is_updated_in_place",
+    ],
+    "Its backward pass is an ordinary call without a graph, so the write is an error.": [
+        "state_of_modules.a_buffer_that_the_backward_pass_writes"
     ],
     "XLA rounds in its own way, and flushes denormals.": [
         "calls.results_are_bit_exact_with_denormals",

@@ -45,7 +45,8 @@ class Specialisation:
         words = None if key is None else seed_length(key)
         inputs = describe_inputs(function, examples, structure, avals, rows, layout, words)
         # Fusion builds the closure's values into the program, so nothing of that can be reused.
-        reusable = earlier.signature if earlier and not function.options.fuse else None
+        may_fuse = function.options.fuse and not function.options.has_side_effect
+        reusable = earlier.signature if earlier and not may_fuse else None
         # A fused call does not validate a distribution's arguments, so its trial needs no data.
         with torch_fx.distributions_unvalidated() if function.options.fuse else nullcontext():
             signature = infer(inputs, examples, arrays, layout, reusable)
