@@ -16,7 +16,7 @@ jobs:
       matrix:
         include:
           - name: derivatives of every operator
-            command: TORCH2JAX_SWEEP=1 scripts/test tests/test_operators.py tests/test_jax2torch.py
+            command: TORCH2JAX_SWEEP=1 scripts/test tests/derivatives/test_operators.py tests/jax2torch/test_jax2torch.py
           - name: fusion of every operator
             command: TORCH2JAX_TEST_OPERATORS=all scripts/test tests/fusion
           - name: real libraries

@@ -8,7 +8,9 @@ import importlib
 import importlib.util
 import inspect
 import os
+import sys
 import types
+from pathlib import Path
 
 import jax
 import pytest
@@ -130,7 +132,10 @@ def copy_of(test, marks):
 
 def collect(file):
     """Yields the tests of a file under new names, and the fixtures that they name."""
-    module = importlib.import_module(f"test_{file}")
+    (path,) = Path(__file__).parents[1].glob(f"*/test_{file}.py")
+    if str(path.parent) not in sys.path:  # As pytest does for each folder that it collects.
+        sys.path.append(str(path.parent))
+    module = importlib.import_module(path.stem)
     marks = getattr(module, "pytestmark", [])
     marks = [mark.mark for mark in (marks if isinstance(marks, list) else [marks])]
     for name, value in vars(module).items():

@@ -9,21 +9,21 @@ import re
 # id. Files are relative to tests/.
 SKIPS = {
     "it has no sparse tensors": [
-        "test_calls.py::test_any_result_layout[sparse]",
-        "test_unfused.py::test_sparse_gradients_equal_dense_ones",
-        "test_unfused.py::test_forward_mode_through_a_sparse_tensor_is_no_silent_zero",
+        "calls/test_calls.py::test_any_result_layout[sparse]",
+        "derivatives/test_unfused.py::test_sparse_gradients_equal_dense_ones",
+        "derivatives/test_unfused.py::test_forward_mode_through_a_sparse_tensor_is_no_silent_zero",
     ],
     "it has no cuSOLVER, which JAX's side of the comparison needs": [
-        "test_calls.py::test_cholesky_of_an_input_plus_a_closed_over_tensor",
+        "calls/test_calls.py::test_cholesky_of_an_input_plus_a_closed_over_tensor",
     ],
     "it has no cuSOLVER, which a fused factorisation needs": [
         "fusion/test_lowering.py::test_a_failure_gives_nan_in_its_own_lane",
     ],
     "it has no CUPTI, so the profiler records nothing of a GPU": [
-        "test_calls.py::test_calls_show_under_the_functions_name",
+        "calls/test_calls.py::test_calls_show_under_the_functions_name",
     ],
     "it cannot run the Triton kernels that inductor makes": [
-        "test_compile.py::test_inductor_with_dropout",
+        "calls/test_compile.py::test_inductor_with_dropout",
     ],
 }
 

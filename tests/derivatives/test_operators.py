@@ -1,7 +1,7 @@
 """Every differentiable operator in torch's own sample database, against finite differences.
 
 It takes about 15 minutes of one core, so it runs only on request:
-`TORCH2JAX_SWEEP=1 scripts/test tests/test_operators.py`.
+`TORCH2JAX_SWEEP=1 scripts/test tests/derivatives/test_operators.py`.
 """
 
 import itertools

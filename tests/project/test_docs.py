@@ -14,7 +14,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error::torch2jax.errors.StateWarning"),
 ]
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A block that needs a launcher or a GPU is marked `python title="..."`, and is only compiled.
 BLOCK = re.compile(r"^```python( title=.*?)?\n(.*?)^```", re.MULTILINE | re.DOTALL)

@@ -791,6 +791,6 @@ def test_every_finding_is_in_the_manual_and_in_this_file():
     source = "".join(file.read_text() for file in (PACKAGE / "_doctor/judge").glob("*.py"))
     codes = set(re.findall(r'"([a-z\d]+(?:-[a-z]+)+)",', source))
     tests = Path(__file__)
-    manual = (tests.parents[1] / "docs/doctor.md").read_text()
+    manual = (tests.parents[2] / "docs/doctor.md").read_text()
     assert codes == set(re.findall(r"^\| `([a-z\d-]+)` \| (?:error|warning) ", manual, re.M))
     assert [code for code in codes if f'{code}"' not in tests.read_text()] == []

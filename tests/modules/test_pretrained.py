@@ -166,7 +166,7 @@ def test_hidden_states_of_a_model_that_has_never_run(transformers):
 @pytest.mark.host
 def test_the_generation_example(transformers):
     """The script compares its tokens with those of `generate`, on its second call."""
-    script = Path(__file__).parents[1] / "examples" / "generate.py"
+    script = Path(__file__).parents[2] / "examples" / "generate.py"
     done = run_python(script.read_text(), "--tokens", "6", timeout=500)
     assert done.returncode == 0, done.stderr
     assert "All 6 greedy tokens match" in done.stdout

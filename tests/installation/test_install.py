@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 
 pytestmark = [pytest.mark.host, pytest.mark.slow]
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 UV = (sys.executable, "-m", "uv")
 
 PROGRAM = """
