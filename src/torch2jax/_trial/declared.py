@@ -12,8 +12,8 @@ from .._base.dtypes import dtype_j2t
 from .._program.mesh_layout import MeshLayout
 from .._program.operand import Role
 from .._program.signature import Inputs
+from .attempt import Findings
 from .examples import DESCRIPTIONS, Example
-from .run import Findings
 
 
 def declared_results(

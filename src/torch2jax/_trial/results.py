@@ -10,7 +10,7 @@ from .._observe.closure import ClosureScan
 from .._observe.digest import digest
 from .._program.operand import ROWS, ArrayType, Role
 from .._program.signature import Inputs, Signature
-from .run import Findings
+from .attempt import Findings
 from .synchronised import synchronising_layer
 
 

@@ -10,7 +10,7 @@ import torch
 
 from .._observe.closure import ClosureScan
 from .._program.signature import Inputs
-from .run import Findings
+from .attempt import Findings
 
 
 def synchronising_layer(
