@@ -29,6 +29,8 @@ def torch2jax(
     autocast: Any = None,
     kwarg_axes: dict[str, Any] | None = None,
     shard_scalars: str | None = None,
+    cuda_graph: bool = False,
+    assume_pure: bool = False,
     **peer_options: Any,
 ) -> Callable[..., Any]:
     """Makes a JAX function of a torch function. It also works as a decorator.
@@ -62,6 +64,11 @@ def torch2jax(
             axis 0.
         shard_scalars: With `batch_axes`, allows 0-d results, such as a loss. "mean" or "sum" says
             how the shards' values are combined.
+        cuda_graph: On a GPU, records the call's kernels once and replays them, so that the host
+            need not launch each one. It has no effect on a CPU.
+        assume_pure: A promise that whatever the function changes is harmless, as a memo or a
+            statistic is. The function gets no warning about state, and is fused and vectorised
+            like a pure one.
         **peer_options: Options of `wrap-torch2jax`: `depth`, `nondiff_argnums`, `nondiff_mask`,
             `use_zeros`, `use_torch_vjp` and `output_sharding_spec`.
     """
@@ -79,6 +86,8 @@ def torch2jax(
         autocast=autocast,
         kwarg_axes=kwarg_axes,
         shard_scalars=shard_scalars,
+        cuda_graph=cuda_graph,
+        assume_pure=assume_pure,
     )
     wrap = functools.partial(_wrap, options, peer, example_args, example_kw)
     return wrap if torch_fn is None else wrap(torch_fn)

@@ -27,6 +27,8 @@ class Options:
     autocast: torch.dtype | None = None
     kwarg_axes: dict[str, Any] | None = None
     shard_scalars: str | None = None
+    cuda_graph: bool = False
+    assume_pure: bool = False
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "Options":
@@ -44,6 +46,8 @@ class Options:
         check_choice("vmap_method", self.vmap_method, (None, *LOOP_METHODS, *LEADING_AXIS_METHODS))
         check_choice("on_error", self.on_error, ("raise", "nan"))
         check_choice("has_side_effect", self.has_side_effect, (False, True))
+        check_choice("cuda_graph", self.cuda_graph, (False, True))
+        check_choice("assume_pure", self.assume_pure, (False, True))
         check_choice("fuse", self.fuse, (False, True, "strict"))
         check_choice("shard_scalars", self.shard_scalars, (None, "mean", "sum"))
         if self.autocast is not None:
@@ -81,6 +85,8 @@ class Options:
             self.fuse,
             self.autocast,
             self.shard_scalars,
+            self.cuda_graph,
+            self.assume_pure,
         )
 
 
