@@ -171,7 +171,7 @@ def test_tasks_are_named_by_value_and_signatures_are_frozen():
 def test_the_self_test_passes_on_this_installation():
     assert self_test.failed_checks() == set()
     assert self_test.untested({"JAX": "0.12.9", "torch": "2.6.0+cpu"}) == []
-    assert self_test.untested({"torch": "3.0.0a0"}) == ["torch 3.0.0a0 is newer than 2.14"]
+    assert self_test.untested({"torch": "3.0.0a0"}) == ["torch 3.0.0a0 is newer than 2.16"]
 
 
 def test_a_release_that_renames_a_frame_gets_a_warning_and_the_cautious_answer(monkeypatch):

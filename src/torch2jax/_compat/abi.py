@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 OLDEST_JAXLIB = (0, 7, 2)
-NEWEST_TESTED_FFI = (0, 5)  # That of jaxlib 0.12.1.
+NEWEST_TESTED_FFI = (0, 6)  # That of jaxlib 0.12.2.
 REMEDY_FOR_REFUSAL = "Upgrade torch2jax-aot, or install an older JAX."
 
 

@@ -40,4 +40,6 @@ def run_backward_under(modes: Sequence[Any], func: Any, args: tuple, kwargs: dic
 def _ignoring_modes(func: Any) -> Callable[..., Any]:
     """A copy of one of torch's Python functions that finds no mode to hand itself to."""
     names = func.__globals__ | {"has_torch_function": lambda _: False}
-    return types.FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)
+    copy = types.FunctionType(func.__code__, names, None, func.__defaults__, func.__closure__)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy

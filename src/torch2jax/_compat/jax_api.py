@@ -87,11 +87,6 @@ def register_rules(
     `pinned(**params)` says whether a call must stay in its loop.
     """
 
-    def partial_eval_rule(trace: Any, *operands: Any, **params: Any) -> Any:
-        if pinned(**params) and stack_frames.scan_is_hoisting():
-            operands = tuple(trace.instantiate_const(trace.to_jaxpr_tracer(x)) for x in operands)
-        return trace.default_process_primitive(primitive, operands, params)
-
     def dce(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         eqn = rest[-1]  # JAX 0.11 put an argument before it.
         kept = prune(used, eqn)
@@ -101,6 +96,17 @@ def register_rules(
     ad.primitive_transposes[primitive] = transpose
     batching.fancy_primitive_batchers[primitive] = batch
     partial_eval.dce_rules[primitive] = dce
+    pin_in_scan(primitive, pinned)
+
+
+def pin_in_scan(primitive: Any, pinned: Callable[..., bool]) -> None:
+    """Older JAX moves loop-invariant calls out of a `scan` under `grad`, even with effects."""
+
+    def partial_eval_rule(trace: Any, *operands: Any, **params: Any) -> Any:
+        if pinned(**params) and stack_frames.scan_is_hoisting():
+            operands = tuple(trace.instantiate_const(trace.to_jaxpr_tracer(x)) for x in operands)
+        return trace.default_process_primitive(primitive, operands, params)
+
     partial_eval.custom_partial_eval_rules[primitive] = partial_eval_rule
 
 
@@ -169,6 +175,8 @@ def is_eager() -> bool:
 
 
 def is_node_class(cls: type) -> bool:
+    if hasattr(jax.tree_util, "is_tree_node"):
+        return jax.tree_util.is_tree_node(cls)
     return cls in tree_util._registry
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import torch
 import torch.utils.checkpoint
-from jax._src.lax.control_flow import loops
+from jax.extend.core import Primitive
 
 from ..errors import UntestedVersionWarning
-from . import stack_frames, torch_api
+from . import jax_api, stack_frames, torch_api
 
-NEWEST_TESTED = {"JAX": (0, 12), "torch": (2, 14)}
+NEWEST_TESTED = {"JAX": (0, 12), "torch": (2, 16)}
 
 _CONSEQUENCES = {
     "compile": "every function is treated as compiled, which is slower",
@@ -62,6 +62,20 @@ def failed_checks() -> set[str]:
     # Running compiled code would start dynamo, so only the code of its wrapper is looked at.
     if any("is_jit_tracing" in code.co_freevars for code in torch_api.compile_wrapper_code()):
         seen.add("compile")
-    if hasattr(loops, stack_frames.SCAN_HOISTING):
+    if _effects_stay_in_scan():
         seen.add("scan")
     return _CONSEQUENCES.keys() - seen
+
+
+def _effects_stay_in_scan() -> bool:
+    """Differentiates a `scan` whose body has a call with an effect and a constant operand."""
+    call = Primitive("torch2jax_self_test")
+    call.def_effectful_abstract_eval(lambda aval: (aval, {jax_api.SideEffect()}))
+    jax_api.pin_in_scan(call, lambda: True)
+
+    def product(x: Any, constant: Any) -> Any:
+        return jax.lax.scan(lambda c, _: (c * call.bind(constant), None), x, length=2)[0]
+
+    with jax.disable_jit(False):
+        traced = jax.make_jaxpr(jax.grad(product))(1.0, 1.0)
+    return all(eqn.primitive is not call for eqn in traced.eqns)
