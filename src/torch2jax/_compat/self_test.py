@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 
 from ..errors import UntestedVersionWarning
 from . import jax_api, stack_frames, torch_api
+from .clean_thread import clean_thread
 
 NEWEST_TESTED = {"JAX": (0, 12), "torch": (2, 16)}
 
@@ -56,7 +57,7 @@ def failed_checks() -> set[str]:
 
     module = torch.nn.Module()
     module.forward = look
-    with torch_api.pristine_thread():
+    with clean_thread():
         torch.func.functional_call(module, {}, ())
         torch.utils.checkpoint.checkpoint(look, use_reentrant=False, preserve_rng_state=False)
     # Running compiled code would start dynamo, so only the code of its wrapper is looked at.

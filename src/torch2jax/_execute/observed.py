@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._base.warn import warn_once
+from .._compat import signals
 from .._modes import higher_order, randomness
-from .._observe import interrupts
 from .._observe.history import History
 from .._observe.isolation import opened
 from .._observe.learned import learned
@@ -27,7 +27,7 @@ def run_observed(
     """The function's result, or REPEAT if the call must be made again under the new policy."""
     inputs, known = signature.inputs, learned[signature]
     with (
-        interrupts.deferred(),
+        signals.deferred(),
         opened(inputs, is_trial=False) as subject,
         contextlib.ExitStack() as modes,
     ):

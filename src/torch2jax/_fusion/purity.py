@@ -61,7 +61,9 @@ def cached_tensors(subject: Subject) -> list[tuple[str, Tensor]]:
 
     Those may be caches, as `torch.distributions` keeps. Any other change is refused.
     """
-    found = []
+    found: list[tuple[str, Tensor]] = []
+    if subject.inputs.function.options.assume_pure:
+        return found
     with compat.real_tensors():
         for change in subject.changes():
             if not subject.is_lent(change.node):  # A module's copy is reset after any call.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._base.dtypes import is_inexact
-from .._compat import jax_api, torch_api
+from .._compat import torch_api
+from .._compat.clean_thread import clean_thread
 from .._devices.placement import CPU
 from .._execute.autograd.checks import TRACED_LINEARITY
 from .._execute.autograd.graph import Graph
@@ -96,9 +97,8 @@ def _capture(program: Program, run: _Run, shapes: Sequence[tuple[int, ...]]) -> 
         return outputs
 
     with (
-        torch_api.pristine_thread(),
-        jax_api.computations_refused(),
         locks.lock_for(signature.function, True) or locks.NO_LOCK,
+        clean_thread(),
         locks.uncompiled(),  # Or dynamo would give up on that code for good.
         opened(signature.inputs) as subject,
     ):
@@ -111,7 +111,7 @@ def _capture(program: Program, run: _Run, shapes: Sequence[tuple[int, ...]]) -> 
                 require_uncaught(with_stored, types, check)
         finally:
             left = subject.undo(torch_api.is_fake)
-    if left is not None:
+    if left is not None and not signature.function.options.assume_pure:
         raise Untraceable(f"changes {left}, unless another thread did")
     stored = [(label, graph.outputs.pop()) for label in reversed(labels)]
     purity.require_caches(graph, stored)
@@ -136,7 +136,7 @@ def _try_checks(graph: Captured) -> None:
             drawn = torch.empty(value.shape, device=CPU).uniform_(0.25, 0.75, generator=generator)
             tensors[value] = drawn.to(value.dtype)
     try:
-        with torch_api.pristine_thread():
+        with clean_thread():
             for node in nodes:
                 tensors |= node.run_in_torch({v: tensors[v].contiguous() for v in node.operands})
     except (RuntimeError, IndexError, ValueError):  # The function need not accept these values.

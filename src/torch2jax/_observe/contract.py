@@ -122,7 +122,8 @@ def warn_of_state(function: Function, seen: Observations, transformations: set[s
             f"{name} changes {state} from call to call, but under a transformation JAX may drop, "
             f"merge, reorder or repeat calls. {remedy}, or wrap the whole loop as one function. "
             "wrap_module carries a module's buffers. If each call only has to run once, pass "
-            "has_side_effect=True."
+            "has_side_effect=True. If the state is a library's memo or counter, which does not "
+            "affect the results, pass assume_pure=True."
         )
         warn_once(function, message, StateWarning, topic="carried")
 

@@ -128,6 +128,8 @@ class Learned:
             ]
         if self._volatile or seen.carried_state:
             seen = dataclasses.replace(seen, covers_every_path=False)
+        if self._signature.function.options.assume_pure:
+            seen = dataclasses.replace(seen, carried_state=None, not_undone=None, leaves_at=())
         contract.check(self._signature.inputs, seen)
         state = self._state(watch, seen)
         self._known = [*self._known[1 - _KNOWN_STATES :], state]

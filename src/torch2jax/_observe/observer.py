@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._base.subclasses import wrapped_tensors
-from .._compat import cuda_graphs, stack_frames, torch_api
+from .._compat import cuda_graphs, signals, stack_frames, torch_api
 from .._compat.fake_tensors import FakeRunner
 from .._devices.placement import needs_device
 from .._devices.replicas import replicas_of
 from .._devices.routing import Router
 from .._modes import direct_outputs, higher_order, locks, randomness
 from .._program.observations import Observations
-from . import handovers, interrupts, recurrences
+from . import handovers, recurrences
 from .arguments import ArgumentRecord
 from .closure import ClosureScan
 from .digest import sample
@@ -388,7 +388,7 @@ class _Functions(TorchFunctionMode):
         self, func: Any, classes: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if not self._observer._paused:
-            interrupts.deliver()
+            signals.deliver()
             self._observer.on_function(func, args, kwargs or {})
             if func in _ADD_HOOK and (undo := self._observer._undo):
                 handle = func(*args, **(kwargs or {}))

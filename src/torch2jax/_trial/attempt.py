@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .._base import trees
 from .._base.dtypes import held_as
-from .._compat import jax_api, torch_api
+from .._compat import torch_api
+from .._compat.clean_thread import clean_thread
 from .._compat.fake_tensors import FakeRunner
 from .._devices import streams
 from .._devices.placement import DefaultDevice
@@ -71,11 +72,11 @@ def attempt(
         memory.extend(enumerate(weakref.ref(t.untyped_storage()) for t in tensors))
         seed = torch.zeros(1, dtype=torch.int32)
         generators = randomness.CallGenerators(subject.inputs, Policy(), seed, False)
-        with jax_api.computations_refused(), generators.for_trial(), DefaultDevice(device):
+        with generators.for_trial(), DefaultDevice(device):
             result = observer.run(tensors, device)
         return _findings(subject, observer, tensors, result, has_data=fakes is None)
 
-    with torch_api.pristine_thread(), streams.selected(device), contextlib.ExitStack() as undo:
+    with clean_thread(), streams.selected(device), contextlib.ExitStack() as undo:
         subject.begin(on_copy)
         try:
             if prepare is not None:

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from .._base import pytrees
-from .._compat import self_test
+from .._compat import self_test, signals
 from .._devices.trial_device import trial_device
 from .._modes import locks, randomness
-from .._observe import interrupts
 from .._observe.isolation import opened
 from .._observe.learned import learned
 from .._program.mesh_layout import MeshLayout
@@ -39,7 +38,7 @@ def infer(
     found = declared_results(inputs, examples, list(map(jax.typeof, values)), layout)
     # A call that is still running could be halfway through changing the closure.
     lock = locks.lock_for(function, True) if found is None else None
-    with lock or locks.NO_LOCK, interrupts.deferred(), opened(inputs) as subject:
+    with lock or locks.NO_LOCK, signals.deferred(), opened(inputs) as subject:
         self_test.run_once()
         tensors = subject.closure.of_type(Tensor, only_named=True)
         if any(map(torch.nn.parameter.is_lazy, tensors)):

@@ -1,8 +1,8 @@
-"""Holds back Ctrl-C during a trial run until it is safe to raise.
+"""Holds back Ctrl-C while torch runs under our modes, until it is safe to raise.
 
-Python runs a signal's handler between any two instructions of the main thread. In a trial run, many
-of those lie inside callbacks from torch's C++, where an exception can abort the process, or in the
-code that undoes the run. So the handler is put off until the function next calls into torch.
+Python runs a signal's handler between any two instructions of the main thread. Under a mode, many
+of those instructions lie in callbacks from torch's C++, where an exception can abort the process.
+Others lie in the code that undoes a trial run. So the handler waits for `deliver`.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 _pending: list[Callable[[], Any]] = []
+_deferring = threading.Lock()
 
 
 def deliver() -> None:
@@ -23,7 +24,8 @@ def deliver() -> None:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
+    """Handlers wait for `deliver`, or for the end of the outermost such block."""
+    if threading.current_thread() is not threading.main_thread() or _deferring.locked():
         yield
         return
     handlers = {n: h for n in signal.valid_signals() if callable(h := signal.getsignal(n))}
@@ -41,7 +43,8 @@ def deferred() -> Iterator[None]:
     try:
         for number in handlers:
             signal.signal(number, defer)
-        yield
+        with _deferring:
+            yield
     finally:
         is_over = True
         for number, handler in handlers.items():
