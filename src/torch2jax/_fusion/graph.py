@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._compat import torch_fx as compat
+from .._compat import torch_settings
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,6 +65,8 @@ class Node:
     # For an operator from outside torch, how many such precede it. Its kernel may draw unseen.
     foreign_ordinal: int | None = None
     parts: "Graph | None" = None  # A decomposition with the node's `operands` as its inputs.
+    # Torch's precision and determinism at the time when the operator ran.
+    settings: torch_settings.Settings = dataclasses.field(default_factory=torch_settings.current)
 
     @property
     def name(self) -> str:

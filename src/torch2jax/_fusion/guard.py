@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._compat import signals
 from .._compat import torch_fx as compat
 from .._observe.tensor_writes import SET_DATA, is_alias
 from .graph import find
@@ -23,6 +24,7 @@ class Guard(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signals.deliver()
         if func in _READERS:
             # A fake tensor makes its list with operators, and the recorder judges those.
             if func is not Tensor.tolist or not isinstance(args[0], compat.FakeTensor):

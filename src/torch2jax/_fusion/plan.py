@@ -10,6 +10,7 @@ import torch
 
 from .._base.warn import warn_once
 from .._compat import torch_fx as compat
+from .._compat import torch_settings
 from .._observe.isolation import opened
 from .._observe.learned import learned
 from .._program.function import Function
@@ -157,5 +158,4 @@ def give_up(function: Function, obstacle: str) -> None:
 
 
 def _settings() -> tuple[Any, ...]:
-    precisions = compat.matmul_precision(), compat.convolution_precision()
-    return precisions, torch.get_default_dtype(), compat.global_module_hooks()
+    return torch_settings.current(), torch.get_default_dtype(), compat.global_module_hooks()

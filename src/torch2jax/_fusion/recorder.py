@@ -178,7 +178,7 @@ class Recorder(compat.TorchDispatchMode):
             if compat.in_backward_pass():
                 raise Untraceable("draws random numbers in a backward pass, as a checkpoint does")
             node.ordinal = next(self._ordinals)
-        if op.namespace not in ("aten", "prims"):
+        if op.namespace not in ("aten", "prims", "torch2jax"):
             node.foreign_ordinal = next(self._foreign_ordinals)
         self.nodes.append(node)
         return node
