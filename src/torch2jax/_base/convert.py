@@ -1,5 +1,7 @@
 """Moves single arrays, or trees of them, between the frameworks."""
 
+import gc
+import types
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ from .options import check_choice
 _VIA = ("dlpack", "cpu", "host")
 _ALIGNMENT = 16  # XLA's GPU kernels assume it.
 _BITS = {1: torch.uint8, 2: torch.int16}  # Carriers for dtypes that NumPy or DLPack lacks.
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType)
 
 
 def _is_exotic(dtype: torch.dtype) -> bool:
@@ -156,16 +159,44 @@ def j2t(x: jax.Array, via: str = "dlpack") -> Tensor:
 def tree_t2j(xs: Any, via: str = "dlpack") -> Any:
     """`t2j` on every tensor in a tree. Containers keep their type and order.
 
-    If `xs` is itself a plain object, such as a cache, it is taken apart by its attributes, and its
-    class is registered with JAX. The result can then be an argument of `jit`.
+    A plain object that holds tensors, such as a cache or a graph, is taken apart by its attributes,
+    and its class is registered with JAX. The result can then be an argument of `jit`. A tensor
+    that cannot be reached in that way is an error.
     """
     leaves, structure = trees.flatten(xs, (Tensor,))
-    if isinstance(structure, trees.Static):
-        leaves, structure = trees.flatten(xs, (Tensor,), every_object=True)
-        pytrees.register_containers(structure)
-        if not leaves:
-            return xs
+    arrays = (t2j(leaf, via) for leaf in leaves)
+    objects = iter([_object_t2j(v, path, via) for path, v in trees.static_leaves(structure)])
+    return trees.build(structure, arrays, lambda _: next(objects), None)
+
+
+def _object_t2j(value: Any, path: trees.Path, via: str) -> Any:
+    if not _refers_to_tensor(value):
+        return value
+    leaves, structure = trees.flatten(value, (Tensor,), every_object=True)
+    for inner, leaf in trees.static_leaves(structure, path):
+        if _refers_to_tensor(leaf):
+            is_module = isinstance(leaf, torch.nn.Module)
+            remedy = "Use wrap_module." if is_module else "Put its tensors in a list or a dict."
+            raise TypeError(
+                f"tree_t2j cannot convert the tensors in {trees.describe_path('xs', inner)}, "
+                f"because it cannot rebuild a {type(leaf).__name__}. {remedy}"
+            )
+    pytrees.register_containers(structure)
     return trees.builder(structure)([t2j(leaf, via) for leaf in leaves])
+
+
+def _refers_to_tensor(value: Any) -> bool:
+    """Follows every strong reference, other than into code."""
+    pending, seen = [value], set[int]()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Tensor):
+            return True
+        if id(item) not in seen and not isinstance(item, _CODE):
+            seen.add(id(item))
+            is_object_array = isinstance(item, np.ndarray) and item.dtype == object
+            pending.extend(item.flat if is_object_array else gc.get_referents(item))
+    return False
 
 
 def tree_j2t(xs: Any, via: str = "dlpack") -> Any:

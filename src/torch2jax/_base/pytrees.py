@@ -2,52 +2,78 @@
 
 import enum
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import torch
 
 from . import trees
-from .result_methods import explain_methods
+from .trees.owners import NO_OWNER
+from .trees.splitting import class_known_to_jax, split_container, taught_to_jax
 
-_NEVER_ARRAYS = (str, bytes, enum.Enum, type, torch.dtype, torch.device, torch.Size)
+_NEVER_ARRAYS = (str, bytes, enum.Enum, type, torch.dtype, torch.device, torch.Size, weakref.ref)
 _mutex = threading.Lock()
+
+jax.tree_util.register_static(trees.Static)
 
 
 def register_containers(structure: trees.Structure) -> None:
-    if not isinstance(structure, trees.Branch) or not trees.count(structure):
+    """Registers the class of each container that holds an array, or is part of one that does."""
+    if not isinstance(structure, trees.Branch):
         return
     node, children = structure
+    if not trees.count(structure) and all(
+        v is not NO_OWNER for _, v in trees.static_leaves(structure)
+    ):
+        return
     for child in children:
         register_containers(child)
     with _mutex:
-        if not trees.class_known_to_jax(node.cls):
+        if not class_known_to_jax(node.cls):
             jax.tree_util.register_pytree_with_keys(node.cls, _flatten, _unflatten)
-            trees.taught_to_jax.add(node.cls)
-            if not trees.is_data_class(node.cls):
-                explain_methods(node.cls)
-
-
-def _is_static(owner: Any, value: Any) -> bool:
-    if isinstance(value, _NEVER_ARRAYS):
-        return True
-    return isinstance(value, int | float) and not trees.is_data_class(type(owner))
+            taught_to_jax.add(node.cls)
 
 
 def _flatten(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    node, children = trees.split_container(value)
-    statics = tuple(trees.Static(c) if _is_static(value, c) else None for c in children)
+    """JAX would make an array of every leaf, so those that are not data are hidden from it."""
+    node, children = split_container(value)
+    if trees.is_data_class(node.cls):
+        children = [trees.Static(c) if isinstance(c, _NEVER_ARRAYS) else c for c in children]
+    else:
+        children = _map_leaves(_hide_setting, children)
+    statics = tuple(c if isinstance(c, trees.Static) else None for c in children)
     entries = zip(node.keys, children, statics, strict=True)
     return [(_key(k), child) for k, child, static in entries if static is None], (node, statics)
+
+
+def _unflatten(aux: Any, dynamic: Any) -> Any:
+    node, statics = aux
+    remaining = iter(dynamic)
+    children = [next(remaining) if static is None else static for static in statics]
+    return node.build(node, _map_leaves(_reveal, children))
+
+
+def _hide_setting(value: Any) -> Any:
+    """In a plain object a number is a size or a flag, which must stay a Python value."""
+    return trees.Static(value) if isinstance(value, (*_NEVER_ARRAYS, int, float)) else value
+
+
+def _reveal(value: Any) -> Any:
+    return value.value if isinstance(value, trees.Static) else value
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Goes through plain lists, tuples and dicts only, and keeps the order of their keys."""
+    if type(value) is dict:
+        return {key: _map_leaves(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(function, item) for item in value)
+    return function(value)
 
 
 def _key(key: Any) -> Any:
     if isinstance(key, trees.Attribute):
         return jax.tree_util.GetAttrKey(str(key))
     return jax.tree_util.DictKey(key)
-
-
-def _unflatten(aux: Any, dynamic: Any) -> Any:
-    node, statics = aux
-    remaining = iter(dynamic)
-    return node.build(node, [next(remaining) if s is None else s.value for s in statics])
