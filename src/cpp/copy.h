@@ -2,14 +2,13 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "dlpack.h"
 
 namespace torch2jax {
 
-// On a GPU the copy is queued on `stream`. Returns false, having done nothing, if torch should
-// copy.
-bool TryCopyBytes(void* to, const void* from, size_t bytes, dl::Device device, uintptr_t stream);
+// On a GPU the copy is queued on the default stream, after the call's kernels. Returns false,
+// having done nothing, if torch should copy.
+bool TryCopyBytes(void* to, const void* from, size_t bytes, dl::Device device);
 
 }  // namespace torch2jax

@@ -215,7 +215,7 @@ bool Frame::StoreOne(nb::handle object, size_t index) const {
   std::optional<dl::Tensor> tensor = Matching(object.ptr(), buffer, device);
   if (!tensor) return false;
   void* data = IsLazy(object.ptr(), *tensor) ? nullptr : DenseData(*tensor);
-  if (!data || !TryCopyBytes(buffer.untyped_data(), data, buffer.size_bytes(), device, stream)) {
+  if (!data || !TryCopyBytes(buffer.untyped_data(), data, buffer.size_bytes(), device)) {
     Checked(PyObject_CallMethodObjArgs(Output(index).ptr(), converter.copy, object.ptr(), nullptr));
   }
   return true;

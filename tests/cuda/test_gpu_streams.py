@@ -110,6 +110,46 @@ def test_weight_updates_between_calls_do_not_race(index):
     update_between_calls(index)
 
 
+def test_an_extension_that_launches_on_the_default_stream_does_not_race():
+    def extension(x):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            return x * 2
+
+    f = torch2jax(lambda x: extension(x.sin()) + 1, output_shapes=lambda x: x)
+    for _ in range(3):
+        close(run(1, jax.jit(f), X), 2 * np.sin(X) + 1)
+    close(run(1, jax.grad(lambda x: f(x).sum()), X), 2 * np.cos(X))
+
+
+def test_a_function_that_selects_another_gpu_has_its_result_stored_in_order():
+    def fn(x):
+        y = x * 2
+        torch.cuda.set_device(0)
+        return y
+
+    f = torch2jax(fn, output_shapes=lambda x: x)
+    for _ in range(3):
+        close(run(1, f, X), 2 * X)
+
+
+def test_threads_with_streams_of_their_own_share_one_gpu():
+    def work(results):
+        with torch.cuda.stream(torch.cuda.Stream(gpu(1))):
+            weight = torch.ones(4, device=gpu(1))
+            f = torch2jax(lambda x: (x * weight + 1) - 1)
+            for _ in range(4):
+                results.append(run(1, f, X))
+                weight.mul_(2)
+
+    results = [], []
+    threads = [threading.Thread(target=work, args=(own,)) for own in results]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    close(results, ([scale * X for scale in (1, 2, 4, 8)],) * 2)
+
+
 def test_without_the_waits_they_would(mock_cuda, monkeypatch):
     class NoEvent:
         record = wait = staticmethod(lambda stream: None)
@@ -117,6 +157,7 @@ def test_without_the_waits_they_would(mock_cuda, monkeypatch):
     monkeypatch.setattr(cuda_api, "new_event", NoEvent)
     monkeypatch.setattr(streams._thread, "scopes", {})
     update_between_calls(1)
+    torch.cuda.synchronize(1)  # Or the next test would race with this one.
     assert any("race" in report for report in mock_cuda.take_reports())
 
 

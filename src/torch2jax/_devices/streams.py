@@ -1,18 +1,23 @@
-"""Puts torch's GPU work on XLA's stream, in order with the work on torch's own streams.
+"""Runs a call's GPU work on torch's default stream, in order with the work on XLA's stream.
 
-XLA's streams are non-blocking, so they never synchronise with torch's by themselves. A call makes
-XLA's stream wait for torch's, so that it sees an earlier weight update. When it ends, torch's
-stream waits for XLA's, so that no later update, and no reuse of freed memory, overtakes it. Both
-waits are on the device, and the host does not block.
+Many extensions launch their kernels on the default stream, whatever torch's current stream is. So
+the whole call runs there, as it would in plain torch. XLA's streams never synchronise with that one
+by themselves. As a call begins, the default stream waits for XLA's, which computes the arguments.
+As it ends, XLA's stream waits for the default one. Both waits are on the device, and the host does
+not block. If the caller has selected another stream, that one is treated like XLA's: the call sees
+an earlier weight update there, and no later update overtakes the call.
+
+Threads that run programs on one GPU share its default stream. Their kernels interleave, and each
+call's stay in order. torch's allocator reuses memory in that same order, so they may share it too.
 
 A program on several GPUs needs more care. XLA launches each GPU's part from a thread of its own,
-and one may run ahead. Its stream, and then its default stream, wait for a collective that a slower
-GPU has not launched yet. If the slower one waited for either stream, neither would ever go on. So:
+and one may run ahead. Its XLA stream, and then its default stream, wait for a collective that a
+slower GPU has not launched yet. If the slower GPU waited for either, neither GPU would go on. So:
 
 - A call reaches another GPU only through that GPU's *visitors' stream*, which never waits for a
   pending collective. It follows the default stream as that was when the program began.
-- Before a call gives work to a visitors' stream, or takes a lock, the host waits for its own
-  stream. Every GPU has then launched the collectives that came before the call.
+- Before a call gives work to a visitors' stream, or takes a lock, the host waits for XLA's stream
+  on the call's own GPU. Every GPU has then launched the collectives that came before the call.
 """
 
 import contextlib
@@ -93,8 +98,7 @@ class CallScope:
     def __init__(self, ordinal: int, pointer: int) -> None:
         start_cuda()
         self._ordinal, self._gpu = ordinal, _gpu(ordinal)
-        self._stream = torch.cuda.ExternalStream(pointer, device=ordinal)
-        self._id = cuda_api.stream_id(self._stream)
+        self._xla_stream = torch.cuda.ExternalStream(pointer, device=ordinal)
         self._event = cuda_api.new_event()  # A wait refers to the record that came before it.
         # For each other GPU that the call has reached, the thread's stream there before it did.
         self._visited: dict[int, cuda_api.StreamId] = {}
@@ -106,26 +110,26 @@ class CallScope:
         self._their_device = cuda_api.current_device()
         self._their_id = cuda_api.current_stream_id(self._ordinal)
         self._multithreading = cuda_api.is_multithreading_enabled()
-        self._theirs = [self._gpu.default]
+        self._neighbours: list[Stream] = [self._xla_stream]  # The call is ordered with these.
         if self._their_id != self._gpu.default_id:
-            self._theirs.append(cuda_api.stream_from_id(self._their_id))
+            self._neighbours.append(cuda_api.stream_from_id(self._their_id))
 
     def enter(self) -> None:
         _thread.active = self
-        cuda_api.set_stream(self._id)
+        cuda_api.set_stream(self._gpu.default_id)
         # torch would run a backward pass on a thread of its own, without this thread's modes.
         cuda_api.set_multithreading_enabled(False)
         if self._run is not None:
             self._gpu.visitors_stream(self._run)
-        for stream in self._theirs:
+        for stream in self._neighbours:
             self._event.record(stream)
-            self._event.wait(self._stream)
+            self._event.wait(self._gpu.default)
 
     def leave(self) -> None:
         if self._visited:
             self._end_visits()
-        self._event.record(self._stream)
-        for stream in self._theirs:
+        self._event.record(self._gpu.default)
+        for stream in self._neighbours:
             self._event.wait(stream)
         cuda_api.set_stream(self._their_id)
         if self._their_device != self._ordinal:
@@ -136,7 +140,7 @@ class CallScope:
     def drain(self) -> None:
         """Waits, on the host, until no collective is pending on this GPU."""
         if self._run is not None and not self._drained:
-            self._stream.synchronize()
+            self._xla_stream.synchronize()
             self._drained = True
 
     def visit(self, ordinal: int) -> None:
@@ -154,20 +158,19 @@ class CallScope:
             _gpu(ordinal).default.wait_stream(torch.cuda.current_stream(ordinal))
             cuda_api.set_stream(before)
             del self._visited[ordinal]
-        cuda_api.set_stream(self._id)
-
-    # A lock orders only the hosts' launches. Another GPU's call may have used this GPU's tensors
-    # while this call was waiting for the lock, and may do so as soon as it is released.
+        cuda_api.set_stream(self._gpu.default_id)
 
     def after_locking(self) -> None:
-        self._event.record(self._gpu.default)
-        self._event.wait(self._stream)
+        """The default stream already waits for what visitors did while they held the lock."""
 
     def before_unlocking(self) -> None:
+        """A lock orders only the hosts' launches. This orders the kernels of the next holder too.
+
+        A call on another GPU may use this GPU's tensors as soon as the lock is released.
+        """
         self._end_visits()
-        self._event.record(self._stream)
-        self._event.wait(self._gpu.default)
         if self._run is not None:
+            self._event.record(self._gpu.default)
             self._event.wait(self._gpu.visitors_stream(self._run))
 
 
