@@ -660,8 +660,10 @@ def test_compile_around_a_training_step_with_a_key():
 
 @host
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("trace", [lambda f, inputs: make_fx(f)(*inputs), torch.jit.trace])
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(*x), getattr(torch.jit, "trace", None)])
 def test_a_tracer_records_the_call_and_not_its_result(trace):
+    if trace is None:
+        pytest.skip("torch 2.16 has no torch.jit.trace")
     graph = trace(lambda w, x: layer(w, x), (torch.randn(3, 3), torch.randn(3)))
     w, x = torch.randn(3, 3), torch.randn(3)
     close(graph(w, x), torch_layer(w, x))
