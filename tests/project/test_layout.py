@@ -81,7 +81,7 @@ def test_imports_run_one_way():
 
 def test_private_api_stays_in_compat():
     uses = {path: list(private_uses(path)) for path in FILES}
-    assert "jax._src.core" in uses[ROOT / "_compat/jax_api.py"]
+    assert "_src.tree_util._registry" in uses[ROOT / "_compat/jax_api.py"]
     assert "op._schema" in uses[ROOT / "_compat/torch_api.py"]
     assert {p.name: found for p, found in uses.items() if found and "_compat" not in p.parts} == {}
 

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import private
+
 OLDEST_JAXLIB = (0, 7, 2)
 NEWEST_TESTED_FFI = (0, 6)  # That of jaxlib 0.12.2.
 REMEDY_FOR_REFUSAL = "Upgrade torch2jax-aot, or install an older JAX."
@@ -61,10 +63,11 @@ def require_accepted(handler: Any, built: tuple[int, int]) -> None:
     for all of the process. This offers it to the CPU's registry at once and starts nothing. A GPU
     plugin has jaxlib's version, so it would give the same answer.
     """
-    from jaxlib import _jax
-
+    offer = private.find("jaxlib._jax.register_custom_call_target")
+    if not private.exists(offer):
+        return
     try:
-        _jax.register_custom_call_target("torch2jax_offered", handler, "cpu", api_version=1)
+        offer("torch2jax_offered", handler, "cpu", api_version=1)
     except RuntimeError as error:
         version = importlib.metadata.version("jaxlib")
         raise ImportError(

@@ -1,8 +1,8 @@
-"""Whether this thread is running a wrapped function, through JAX's private API."""
+"""Whether this thread is running a wrapped function."""
 
-from jax._src import config
+import jax
 
 
 def is_inside_call() -> bool:
     """JAX then refuses to run any computation."""
-    return bool(config.no_execution.value)
+    return bool(jax.no_execution.value)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_C: Any = torch._C
+from . import private
+
+_C = private.module("torch._C")
 
 RUN_BACKWARD = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
 

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from ..errors import ContractError
-from . import thread_state, torch_api
+from . import private, thread_state, torch_api
 
-_C: Any = torch._C
+_C = private.module("torch._C")
+_ops = private.module("torch._ops")
 
 RANDOM_KEY, HIGHER_ORDER_KEY = thread_state.RANDOM_KEY, thread_state.HIGHER_ORDER_KEY
 
@@ -34,10 +35,14 @@ class Interceptor:
         kernels: Callable[[], dict[Any, Callable[..., Any]]],
         sample: Callable[[], object],
     ) -> None:
-        self._name, self._key, self._kernels = key, _C._dispatch_key_parse(key), kernels
+        self._name, self._kernels = key, kernels
         self._libraries: list[Any] = []
         self._mutex = threading.Lock()
         self._sample, self._entered, self._ready = sample, False, False
+
+    @functools.cached_property
+    def _key(self) -> Any:
+        return _C._dispatch_key_parse(self._name)
 
     def install(self) -> None:
         """`active` does this too. Calling it earlier keeps the work off XLA's threads."""
@@ -64,14 +69,14 @@ class Interceptor:
         self._ready = True
 
     def _register(self) -> None:
+        # torch.cond and its kind dispatch in Python, where the fallback below does not count.
+        _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self._key)
+        for op in list(_ops._higher_order_ops.values()):
+            op.fallthrough(self._key)
         everything, library = (torch.library.Library(n, "IMPL") for n in ("_", "aten"))
         everything.fallback(torch.library.fallthrough_kernel, self._name)
         for op, kernel in self._kernels().items():
             library.impl(op, self._entry(op, kernel), self._name, with_keyset=True)
-        # torch.cond and its kind dispatch in Python, where the fallback does not count.
-        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self._key)
-        for op in list(torch._ops._higher_order_ops.values()):
-            op.fallthrough(self._key)
         self._libraries = [everything, library]
 
     def _entry(self, op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:

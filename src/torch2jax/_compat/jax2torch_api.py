@@ -4,29 +4,28 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.experimental
 import torch
-from jax._src import config
-from jax._src.lib import _jax
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.autograd import forward_ad
 from torch.fx.immutable_collections import immutable_dict, immutable_list
+from torch.utils.dlpack import to_dlpack
 
-_C: Any = torch._C
+from . import private, torch_api
+
+_C = private.module("torch._C")
+_jax = private.module("jaxlib._jax")
+_torch = private.module("torch")
 
 # JAX's settings
 
-x64_mode: Any = config.enable_x64
-trace_settings: Callable[[], Any] = config.trace_context  # The ones that key `jax.jit`'s cache.
+x64_mode: Any = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+# The ones that key `jax.jit`'s cache.
+trace_settings: Callable[[], Any] = private.find("jax._src.config.trace_context")
 
 
 def jit_is_disabled() -> bool:
-    return bool(config.disable_jit.value)
-
-
-def computations_are_refused() -> bool:
-    """Whether this thread is inside a function that `torch2jax` wraps."""
-    return bool(config.no_execution.value)
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
 # DLPack. The public functions take five times as long, which a small call would be made of.
@@ -34,12 +33,12 @@ def computations_are_refused() -> bool:
 
 def array_over(tensor: Tensor, device: Any, ready_on: int | None) -> Any:
     """A JAX array over a tensor's memory. XLA reads it after the work now in stream `ready_on`."""
-    return _jax.dlpack_managed_tensor_to_buffer(_C._to_dlpack(tensor), device, ready_on)
+    return _jax.dlpack_managed_tensor_to_buffer(to_dlpack(tensor), device, ready_on)
 
 
 def tensor_over(array: Any, waiting: int | None) -> Tensor:
     """A tensor over an array's memory. Stream `waiting`, or else the host, waits for its values."""
-    return _C._from_dlpack(_jax.buffer_to_dlpack_managed_tensor(array, stream=waiting))
+    return torch_api.from_capsule(_jax.buffer_to_dlpack_managed_tensor(array, stream=waiting))
 
 
 def dlpack_stream(stream: torch.cuda.Stream) -> int:
@@ -50,20 +49,24 @@ def dlpack_stream(stream: torch.cuda.Stream) -> int:
 # What torch is doing to the current call
 
 transform_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
+_is_tracing = private.first(_C._is_tracing, torch.jit.is_tracing)
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 def tracer_is_active() -> bool:
     """Whether a dispatch mode, or `torch.jit.trace`, expects to see every operator."""
-    return _C._len_torch_dispatch_stack() > 0 or _C._is_tracing()
+    return _C._len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def innermost_transform_is_vmap() -> bool:
     return _C._functorch.peek_interpreter_stack().key() == _C._functorch.TransformType.Vmap
 
 
+_forward_level = private.getter("torch.autograd.forward_ad._current_level")
+
+
 def forward_mode_is_active() -> bool:
-    return forward_ad._current_level >= 0
+    return _forward_level(torch.autograd.forward_ad) >= 0
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
@@ -101,12 +104,12 @@ class LegacyBatch(NamedTuple):
     level: int
 
     def hide(self, tensor: Tensor) -> Tensor:
-        return torch._add_batch_dim(tensor, 0, self.level)
+        return _torch._add_batch_dim(tensor, 0, self.level)
 
 
 def _has_level(tensor: Tensor, level: int) -> bool:
     """torch uses the size that it is given only if the tensor has no axis at that level."""
-    first, second = (torch._remove_batch_dim(tensor, level, size, 0) for size in (1, 2))
+    first, second = (_torch._remove_batch_dim(tensor, level, size, 0) for size in (1, 2))
     return first.shape == second.shape
 
 
@@ -118,7 +121,7 @@ def expose_legacy_batch(tensors: Sequence[Tensor]) -> LegacyBatch | None:
     level = max(n for n in _LEGACY_LEVELS if any(_has_level(x, n) for x in batched))
     axes = tuple(0 if _is_legacy_batched(x) and _has_level(x, level) else None for x in tensors)
     exposed = [
-        x if axis is None else torch._remove_batch_dim(x, level, 1, 0)
+        x if axis is None else _torch._remove_batch_dim(x, level, 1, 0)
         for x, axis in zip(tensors, axes, strict=True)
     ]
     return LegacyBatch(exposed, axes, exposed[axes.index(0)].shape[0], level)
@@ -126,7 +129,8 @@ def expose_legacy_batch(tensors: Sequence[Tensor]) -> LegacyBatch | None:
 
 # torch.compile
 
-hidden_from_dynamo: Any = _disable_dynamo  # `torch.compiler.disable`, but it loads dynamo lazily.
+# The private decorator is like the public one, but does not load dynamo until a call.
+hidden_from_dynamo = private.first(_torch._compile._disable_dynamo, torch.compiler.disable)
 _SYMBOLIC: dict[type, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _UNSAFE = getattr(torch.Tag, "cudagraph_unsafe", None)
 NOT_IN_CUDA_GRAPHS: dict[str, Any] = {} if _UNSAFE is None else {"tags": (_UNSAFE,)}

@@ -6,36 +6,53 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import (
-    api,
-    callback,
-    checkify,
-    config,
-    core,
-    custom_partitioning,
-    dispatch,
-    effects,
-    tree_util,
-    xla_bridge,
-)
-from jax._src.interpreters import ad, batching, mlir, partial_eval
-from jax._src.sharding_impls import ShardingContext, SPMDAxisContext
-from jax._src.state.types import AbstractRef
+import jax.extend.backend
+import jax.extend.core
+from jax.experimental import custom_partitioning, io_callback
+from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters.mlir import ShardingContext, SPMDAxisContext
 
-from . import stack_frames
+from . import private, stack_frames
+
+_src = private.module("jax._src")
+
+
+def from_core(name: str) -> Any:
+    """A public name that newer releases have moved from `jax.core` to `jax.extend.core`."""
+    return getattr(jax.extend.core, name, None) or getattr(jax.core, name)
+
 
 Zero = ad.Zero
 is_undefined = ad.is_undefined_primal
 instantiate = ad.instantiate_zeros
-Tracer = core.Tracer
+Tracer = jax.core.Tracer
+Effect: Any = from_core("Effect")
 # For `jit`: leave no trace in the caller's jaxpr. In newer JAX, True means less than that.
-INLINE: Any = api.Inline.JAX_EARLY if hasattr(api, "Inline") else True
-set_no_execution = config.no_execution.swap_local
-restore_no_execution = config.no_execution.set_local
+INLINE: Any = private.first(getattr(jax, "Inline", _src.api.Inline).JAX_EARLY, True)
+set_no_execution = jax.no_execution.swap_local
+restore_no_execution = jax.no_execution.set_local
+
+_current_trace = functools.partial(from_core("find_top_trace"), ())
+with jax.core.eval_context():
+    EvalTrace: Any = type(_current_trace())  # What is current outside all transformations.
+# If one of these is missing, a call under it is treated as under `jit`, which is only slower.
+_EAGER_TRACES = tuple(
+    filter(
+        private.exists,
+        (ad.JVPTrace, _src.interpreters.ad.LinearizeTrace, _src.interpreters.batching.BatchTrace),
+    )
+)
 
 
-class SideEffect(effects.Effect):
+class SideEffect(Effect):
     """Keeps a call in the program. All are equal, since `jax.export` stores only the class."""
+
+    def __init__(self) -> None:
+        mlir.lowerable_effects.add_type(SideEffect)
+        _src.effects.control_flow_allowed_effects.add_type(SideEffect)
+        _src.effects.custom_derivatives_allowed_effects.add_type(SideEffect)
+        _src.effects.remat_allowed_effects.add_type(SideEffect)
+        _src.effects.partial_eval_kept_effects.add_type(SideEffect)
 
     def __str__(self) -> str:
         return "Torch"
@@ -57,20 +74,16 @@ class IoEffect(SideEffect):
     """
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is IoEffect or other is callback._IOEffect
+        return type(other) is IoEffect or other is _effect_of_io_callback()
 
     def __hash__(self) -> int:
-        return hash(callback._IOEffect)
+        return hash(_effect_of_io_callback())
 
 
-for _allowed in (
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-    effects.remat_allowed_effects,
-    effects.partial_eval_kept_effects,
-):
-    _allowed.add_type(SideEffect)
+@functools.cache
+def _effect_of_io_callback() -> Any:
+    (effect,) = jax.make_jaxpr(lambda: io_callback(lambda: None, None))().effects
+    return effect
 
 
 def register_rules(
@@ -111,12 +124,15 @@ def pin_in_scan(primitive: Any, pinned: Callable[..., bool]) -> None:
 
 
 def check_for_nans_under_checkify(primitive: Any) -> None:
-    checkify.error_checks[primitive] = functools.partial(checkify.nan_error_check, primitive)
+    checks, check = _src.checkify.error_checks, _src.checkify.nan_error_check
+    if private.exists(checks) and private.exists(check):
+        checks[primitive] = functools.partial(check, primitive)
 
 
 def register_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
     mlir.register_lowering(primitive, rule, cacheable=False)  # Or `operation_named` is overridden.
-    dispatch.prim_requires_devices_during_lowering.add(primitive)  # For custom_partitioning.
+    # `custom_partitioning` needs to know the devices.
+    private.first(_src.dispatch.prim_requires_devices_during_lowering, set()).add(primitive)
 
 
 def zero_like(value: Any) -> Any:
@@ -139,59 +155,67 @@ def vary(value: Any, axes: frozenset[Any]) -> Any:
 
 def make_aval(shape: Sequence[int], dtype: Any, sharding: Any, varying: frozenset[Any]) -> Any:
     extra: dict[str, Any] = {"vma": varying}
-    if hasattr(core, "ManualAxisType"):
-        extra = {"manual_axis_type": core.ManualAxisType(varying=varying)}
-    return core.ShapedArray(tuple(shape), dtype, sharding=sharding, **extra)
+    if hasattr(jax.sharding, "ManualAxisType"):
+        extra = {"manual_axis_type": jax.sharding.ManualAxisType(varying=varying)}
+    return jax.core.ShapedArray(tuple(shape), dtype, sharding=sharding, **extra)
 
 
 def concrete(value: Any) -> Any:
     """The array behind a tracer of eager differentiation, or None if there is none."""
-    return core.to_concrete_value(value)
+    return value.to_concrete_value() if isinstance(value, Tracer) else value
 
 
 def is_reference(value: Any) -> bool:
     """Whether `value` is a `jax.Ref`, or the type of one."""
-    return isinstance(value, AbstractRef | core.Ref)
+    return isinstance(value, jax.ref.AbstractRef | jax.Ref)
 
 
 def is_on_cpu(array: Any) -> bool:
-    return array.sharding._device_assignment[0].platform == "cpu"
+    return next(iter(array.sharding.device_set)).platform == "cpu"
 
 
 def outermost_trace() -> Any:
     """The transformation that was entered first, or None outside all of them."""
-    outermost, trace = None, core.trace_ctx.trace
-    while trace is not None and not isinstance(trace, core.EvalTrace):
+    outermost, trace = None, _current_trace()
+    while trace is not None and not isinstance(trace, EvalTrace):
         outermost, trace = trace, getattr(trace, "parent_trace", None)
     return outermost
 
 
 def is_eager() -> bool:
     """Whether a primitive that is bound now runs now: under `grad` and `vmap`, but not `jit`."""
-    trace = core.trace_ctx.trace
-    while isinstance(trace, ad.JVPTrace | ad.LinearizeTrace | batching.BatchTrace):
+    trace = _current_trace()
+    while isinstance(trace, _EAGER_TRACES):
         trace = trace.parent_trace
-    return isinstance(trace, core.EvalTrace)
+    return isinstance(trace, EvalTrace)
 
 
 def is_node_class(cls: type) -> bool:
     if hasattr(jax.tree_util, "is_tree_node"):
         return jax.tree_util.is_tree_node(cls)
-    return cls in tree_util._registry
+    return cls in _src.tree_util._registry
 
 
 def x64_enabled() -> bool:
-    return bool(config.enable_x64.value)
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
 def backends_started() -> bool:
-    return bool(xla_bridge._backends)  # The public query takes a lock, which a fork can strand.
+    """The public query takes a lock, which a fork can strand. If in doubt, they have started."""
+    return bool(private.first(_src.xla_bridge._backends, True))
+
+
+def live_arrays() -> Iterator[Any]:
+    """The arrays on all backends. `jax.live_arrays` would start the backends to find them."""
+    started = _src.xla_bridge._backends
+    backends = started if private.exists(started) else jax.extend.backend.backends()
+    for backend in list(backends.values()):
+        yield from backend.live_arrays()
 
 
 def work_is_pending() -> bool:
     """Whether any array on any backend is still being computed."""
-    arrays = (a for backend in list(xla_bridge._backends.values()) for a in backend.live_arrays())
-    return not all(map(_is_settled, arrays))
+    return not all(map(_is_settled, live_arrays()))
 
 
 def _is_settled(array: Any) -> bool:
@@ -202,13 +226,13 @@ def _is_settled(array: Any) -> bool:
 
 
 def computations_are_refused() -> bool:
-    return bool(config.no_execution.value)
+    return bool(jax.no_execution.value)
 
 
 @contextlib.contextmanager
 def computations_refused() -> Iterator[None]:
     """Makes any JAX computation on this thread raise, even under a trace."""
-    with core.eval_context(), config.no_execution(True):
+    with jax.core.eval_context(), jax.no_execution(True):
         yield
 
 
@@ -270,9 +294,10 @@ def lower_partitioned(
     closed = jax.make_jaxpr(function)(*ctx.avals_in)
     (eqn,) = (e for e in closed.eqns if e.primitive is custom_partitioning.custom_partitioning_p)
     ctx = ctx.replace(avals_out=closed.out_avals)
-    results = custom_partitioning._custom_partitioning_lowering_rule(ctx, *operands, **eqn.params)
+    lower = _src.custom_partitioning._custom_partitioning_lowering_rule
+    results = lower(ctx, *operands, **eqn.params)
     attributes = results[0].owner.attributes
-    callbacks = custom_partitioning._sharding_callbacks
+    callbacks = _src.custom_partitioning._sharding_callbacks
     info = callbacks[mlir.ir.StringAttr(attributes["backend_config"]).value.encode()]
     key = f"{name}/{ctx.module_context.platforms}/{info.mesh.shape_tuple}"
     keep_alive(ctx, callbacks.setdefault(key.encode(), info))

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax._src import core
+from .jax_api import EvalTrace, from_core
 
 
 @contextlib.contextmanager
@@ -18,14 +18,14 @@ def on_each_use(wanted: Any, callback: Callable[[dict[str, Any]], None]) -> Iter
     def search(primitive: Any, params: dict[str, Any]) -> None:
         if primitive is wanted:
             callback(params)
-        for jaxpr in core.jaxprs_in_params(params):
+        for jaxpr in from_core("jaxprs_in_params")(params):
             for eqn in jaxpr.eqns:
                 search(eqn.primitive, eqn.params)
 
-    class Spy(core.EvalTrace):
-        def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:  # type: ignore[override]
+    class Spy(EvalTrace):
+        def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
             search(primitive, params)
             return super().process_primitive(primitive, args, params)
 
-    with core.set_current_trace(Spy()):
+    with from_core("set_current_trace")(Spy()):
         yield

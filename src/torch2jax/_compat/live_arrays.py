@@ -3,24 +3,23 @@
 import threading
 from typing import Any
 
-from jax._src import config, xla_bridge
+from . import jax_api
 
 
 def if_settled(dtype: Any, last_axis: int) -> list[Any] | None:
     """The local shards of every such array, or None while a computation may be under way."""
-    if config.no_execution.value:  # This thread is inside one.
+    if jax_api.computations_are_refused():  # This thread is inside one.
         return None
     found = []
-    for backend in list(xla_bridge._backends.values()):
-        for array in backend.live_arrays():
-            try:
-                if not array.is_ready():
-                    return None
-                if array.shape[-1:] == (last_axis,) and array.dtype == dtype:
-                    shards = [shard.data for shard in array.addressable_shards]
-                    found += [s.block_until_ready() for s in shards if s.shape[-1] == last_axis]
-            except (RuntimeError, ValueError):  # It was deleted or donated, or its program failed.
-                continue
+    for array in jax_api.live_arrays():
+        try:
+            if not array.is_ready():
+                return None
+            if array.shape[-1:] == (last_axis,) and array.dtype == dtype:
+                shards = [shard.data for shard in array.addressable_shards]
+                found += [s.block_until_ready() for s in shards if s.shape[-1] == last_axis]
+        except (RuntimeError, ValueError):  # It was deleted or donated, or its program failed.
+            continue
     return found
 
 

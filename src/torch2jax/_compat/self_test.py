@@ -11,10 +11,9 @@ import torch.utils.checkpoint
 from jax.extend.core import Primitive
 
 from ..errors import UntestedVersionWarning
-from . import jax_api, stack_frames, torch_api
+from . import jax_api, private, stack_frames, torch_api
 from .clean_thread import clean_thread
-
-NEWEST_TESTED = {"JAX": (0, 12), "torch": (2, 16)}
+from .private_names import EVERY_CALL, NEWEST_TESTED, SIDE_EFFECTS, WEAKENED
 
 _CONSEQUENCES = {
     "compile": "every function is treated as compiled, which is slower",
@@ -27,10 +26,14 @@ _CONSEQUENCES = {
 @functools.cache
 def run_once() -> None:
     """Gives one warning, if a release is newer than any tested or fails a check."""
+    for path in private.missing(EVERY_CALL):
+        raise private.error(path)
     problems = untested({"JAX": jax.__version__, "torch": torch.__version__})
     stack_frames.unreliable.update(failed_checks())
     for name in sorted(stack_frames.unreliable):
         problems.append(f"the check for {name} failed, so {_CONSEQUENCES[name]}")
+    for consequence in WEAKENED:
+        problems += [f"it has no {path}, so {consequence}" for path in private.missing(consequence)]
     if problems:
         warnings.warn(
             f"torch2jax has not been tested with this installation: {'; '.join(problems)}. Upgrade "
@@ -63,7 +66,7 @@ def failed_checks() -> set[str]:
     # Running compiled code would start dynamo, so only the code of its wrapper is looked at.
     if any("is_jit_tracing" in code.co_freevars for code in torch_api.compile_wrapper_code()):
         seen.add("compile")
-    if _effects_stay_in_scan():
+    if private.missing(SIDE_EFFECTS) or _effects_stay_in_scan():
         seen.add("scan")
     return _CONSEQUENCES.keys() - seen
 

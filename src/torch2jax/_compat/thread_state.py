@@ -6,22 +6,25 @@ and the call must leave them as they were, even if Ctrl-C has skipped some of it
 
 import contextlib
 import functools
+import sys
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
+
+from . import private
 
 # The dispatch keys of `interception.py`. Neither is a backend key. Under one of those, composite
 # kernels would displace the real ones.
 RANDOM_KEY = "TESTING_ONLY_GenericWrapper"
 HIGHER_ORDER_KEY = "TESTING_ONLY_GenericMode"
 
-_C: Any = torch._C
+_C = private.module("torch._C")
+_python_dispatch = private.module("torch.utils._python_dispatch")
 _function_mode_count = _C._len_torch_function_stack
 _dispatch_mode_count = _C._len_torch_dispatch_stack
 _transform_depth = _C._functorch.get_dynamic_layer_stack_depth
 # Before torch 2.8, the saved-tensor hooks that are in force cannot be read.
-_CAN_READ_HOOKS = hasattr(_C._autograd, "_top_saved_tensors_default_hooks")
+_CAN_READ_HOOKS = private.exists(_C._autograd._top_saved_tensors_default_hooks)
 
 
 def _no_hooks() -> None:
@@ -34,7 +37,7 @@ if _CAN_READ_HOOKS:
 
 # On a new thread, gradients are enabled and each of these returns something false.
 SETTINGS = (
-    _C.is_inference_mode_enabled,
+    torch.is_inference_mode_enabled,
     _C._is_any_autocast_enabled,
     _function_mode_count,
     _dispatch_mode_count,
@@ -96,7 +99,7 @@ class ThreadState:
         self._guard = _C._InferenceMode(False)
         self._guard.__enter__()
         _set_modes([], [])
-        _C._dispatch_tls_set_dispatch_key_included(_C.DispatchKey.PreDispatch, False)
+        _C._dispatch_tls_set_dispatch_key_included(torch.DispatchKey.PreDispatch, False)
         torch.set_autocast_enabled("cpu", False)
         torch.set_autocast_enabled("cuda", False)
 
@@ -116,13 +119,14 @@ class PristineState:
         _pop_all_hooks()
         _set_modes([], [])
         # A dispatch mode also sets these, and `torch.compile` does nothing while they are set.
-        for name, value in list(vars(_python_dispatch).items()):
+        flags = vars(sys.modules[_python_dispatch.TorchDispatchMode.__module__])
+        for name, value in list(flags.items()):
             if name.startswith("_is_in_") and value is True:
-                setattr(_python_dispatch, name, False)
+                flags[name] = False
         for key in map(_C._dispatch_key_parse, (RANDOM_KEY, HIGHER_ORDER_KEY)):
             _C._dispatch_tls_set_dispatch_key_included(key, False)
             _C._dispatch_tls_set_dispatch_key_excluded(key, False)
-        _C._set_grad_enabled(True)
-        _C._set_multithreading_enabled(True)
+        torch.set_grad_enabled(True)
+        torch.autograd.set_multithreading_enabled(True)
         torch.set_autocast_enabled("cpu", False)
         torch.set_autocast_enabled("cuda", False)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils import _device, _python_dispatch, _pytree
 
+from . import private
 from .thread_state import ThreadState
 
-_C: Any = torch._C
+_C = private.module("torch._C")
+_python_dispatch = private.module("torch.utils._python_dispatch")
+_pytree = private.module("torch.utils._pytree")
 aten: Any = torch.ops.aten
 
 DEVICE_QUERY = torch.ops.prim.device.default  # How C++ asks a fake tensor for its device.
@@ -24,10 +25,11 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 dispatch_mode_stack = _python_dispatch._get_current_dispatch_mode_stack
 without_function_modes = _C.DisableTorchFunction
-set_grad_enabled = _C._set_grad_enabled
-factory_functions = _device._device_constructors
+set_grad_enabled = private.first(_C._set_grad_enabled, torch.set_grad_enabled)
+factory_functions = private.first(private.find("torch.utils._device._device_constructors"), set)
 EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-from_capsule = _C._from_dlpack
+from_capsule = private.first(_C._from_dlpack, torch.from_dlpack)
+FakeTensor = private.find("torch._subclasses.fake_tensor.FakeTensor")
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -80,7 +82,7 @@ def storage_counters() -> tuple[Any, Any]:
     tensor, holder = torch.empty(1, device="cpu"), torch.empty(1, device="cpu")
     before = sys.getrefcount(tensor)
     holder.grad = tensor
-    counted = hasattr(_C, "_storage_Use_Count") and sys.getrefcount(tensor) > before
+    counted = private.exists(_C._storage_Use_Count) and sys.getrefcount(tensor) > before
     return (_C._storage_id, _C._storage_Use_Count) if counted else (None, len)
 
 
@@ -105,7 +107,7 @@ def is_same_view(tensor: Tensor, dense: Tensor) -> bool:
 
 
 def lazily_negated(tensor: Tensor) -> Tensor:
-    return torch._neg_view(tensor)
+    return aten._neg_view(tensor)
 
 
 # The calling thread's state
@@ -204,7 +206,7 @@ def changes_layout(op: Any) -> bool:
 
 def is_plain_operator(op: Any) -> bool:
     """False for operators that take functions, such as `torch.cond`."""
-    return isinstance(op, torch._ops.OpOverload)
+    return isinstance(op, type(DEVICE_QUERY))
 
 
 def may_read_size(op: Any, args: tuple) -> bool:
@@ -283,22 +285,30 @@ def out_variant(op: Any) -> Any:
 
 def compile_wrapper_code() -> list[types.CodeType]:
     """The code of the functions that `torch.compile` wraps a function in."""
-    from torch._dynamo.eval_frame import _TorchDynamoContext  # Slow, so not at the top.
-
-    constants = _TorchDynamoContext.__call__.__code__.co_consts
+    context = private.find("torch._dynamo.eval_frame._TorchDynamoContext")  # A slow import.
+    constants = context.__call__.__code__.co_consts if private.exists(context) else ()
     return [c for c in constants if isinstance(c, types.CodeType)]
+
+
+_TracingContext = private.find("torch._guards.TracingContext")
 
 
 def compiler_is_working() -> bool:
     """Whether `torch.compile` is tracing or tuning on this thread."""
-    return torch._guards.TracingContext.try_get() is not None
+    if not private.exists(_TracingContext):
+        return torch.compiler.is_compiling()  # That is true while any thread compiles.
+    return _TracingContext.try_get() is not None
 
 
 # Autograd graphs
 
 
+_hooks = private.getter("torch.Tensor._backward_hooks")
+_late_hooks = private.getter("torch.Tensor._post_accumulate_grad_hooks")
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    return bool(_hooks(tensor) or _late_hooks(tensor))
 
 
 def is_python_node(node: Any) -> bool:
@@ -359,4 +369,7 @@ def forget_weight_identity(attributes: dict[str, Any]) -> None:
 
 
 # These read their operands' memory from the host without checking the device, and crash on a GPU's.
-HOST_ONLY_FUNCTIONS = (torch._sobol_engine_draw, torch._sobol_engine_ff_)
+HOST_ONLY_FUNCTIONS = (
+    private.find("torch._sobol_engine_draw"),
+    private.find("torch._sobol_engine_ff_"),
+)

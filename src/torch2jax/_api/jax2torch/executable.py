@@ -19,7 +19,7 @@ from .program import Arrays, Program
 
 
 def check_jax_can_run(name: str) -> None:
-    if compat.computations_are_refused():
+    if jax_api.computations_are_refused():
         raise ContractError(
             f"{name} is a jax2torch function, and was called inside a function that torch2jax "
             "wraps. XLA is waiting for that one, so running JAX there could deadlock. Split the "
