@@ -45,6 +45,7 @@ class Learned:
         self._own: set[Place] = set()  # The places that the function itself changes.
         self._changes: collections.Counter[Place] = collections.Counter()  # Those of others.
         self._volatile: set[Place] = set()
+        self.unwatched: str | None = None  # The label of a volatile place.
         self._known: list[_State] = []
         self._device_types: set[str] = set()  # Those on which real calls have run.
         self.bindings = Bindings(signature.function, self._own)
@@ -78,6 +79,7 @@ class Learned:
             # A flag has only two states, so each is worth knowing.
             if self._changes[place] >= _CHANGES_BEFORE_VOLATILE and type(old) is not bool:
                 self._volatile.add(place)
+                self.unwatched = node.label(key)
         if any(type(old) is not bool for _, _, old in differences):
             # Only flags are likely to change back, and old tensors must be let go.
             self._known = []

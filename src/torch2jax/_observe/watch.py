@@ -6,6 +6,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _core
@@ -38,7 +39,10 @@ class Watch:
         self._entries: list[tuple[Node, Any]] = []  # For each probe, its object and its key.
         # A call always reads current values, so a missed change only leaves its policy as it was.
         # A fused function has the values built in, so for that, nothing may be missed.
-        self._is_thorough = bool(subject.inputs.function.options.fuse)
+        options = subject.inputs.function.options
+        self._is_thorough = bool(options.fuse or options.cuda_graph)
+        arrays = (node for node in subject.closure.named if type(node.value) is np.ndarray)
+        self.host_arrays = [(node.label(), node.value) for node in arrays]
         probes = []
         for node in subject.closure.nodes.values() if self._is_thorough else subject.closure.named:
             if not subject.is_lent(node):

@@ -52,6 +52,7 @@ def attempt(
     fakes: FakeRunner | None,
     on_copy: bool,
     prepare: Callable[[], None] | None,
+    guard: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext,
 ) -> Findings:
     """Runs the function once, or twice if it changes its closure, and then undoes all of that.
 
@@ -72,7 +73,7 @@ def attempt(
         memory.extend(enumerate(weakref.ref(t.untyped_storage()) for t in tensors))
         seed = torch.zeros(1, dtype=torch.int32)
         generators = randomness.CallGenerators(subject.inputs, Policy(), seed, False)
-        with generators.for_trial(), DefaultDevice(device):
+        with generators.for_trial(), DefaultDevice(device), guard():
             result = observer.run(tensors, device)
         return _findings(subject, observer, tensors, result, has_data=fakes is None)
 
