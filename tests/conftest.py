@@ -23,6 +23,22 @@ torch.backends.cudnn.allow_tf32 = False
 PLATFORMS = ["cpu", "gpu"] if jax.default_backend() == "gpu" else ["cpu"]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--immovable-storages",
+        action="store_true",
+        help="hides UntypedStorage._swap_data_ptr_, which torch lacks before 2.12",
+    )
+
+
+def pytest_configure(config):
+    def missing(_):
+        raise AttributeError("_swap_data_ptr_")
+
+    if config.getoption("--immovable-storages"):
+        torch.UntypedStorage._swap_data_ptr_ = property(missing)
+
+
 def pytest_generate_tests(metafunc):
     once = metafunc.definition.get_closest_marker("host")
     metafunc.parametrize("platform", ["cpu"] if once else PLATFORMS, indirect=True)

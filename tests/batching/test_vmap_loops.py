@@ -10,7 +10,7 @@ from support import close, normal
 
 from torch2jax import torch2jax
 from torch2jax._execute.autograd import tapes
-from torch2jax._execute.statistics import Method, mappings_of
+from torch2jax._execute.log import Method, mappings_of
 from torch2jax.errors import PerformanceWarning
 
 

@@ -1,4 +1,4 @@
-"""From the second call on, small gradients and `vmap`s take a shorter path, to the same effect."""
+"""From the second call on, the handler calls a plan directly, and small graphs hold copies."""
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +8,17 @@ import torch
 from support import XLA_ERRORS, close, normal
 
 from torch2jax import torch2jax, wrap_module
-from torch2jax._execute import tasks
 from torch2jax._execute.autograd import tapes
+from torch2jax._execute.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("error::torch2jax.errors.DerivativeWarning")
 
 
 @pytest.fixture
-def general_calls(monkeypatch):
-    calls, run = [], tasks._run_once
-    monkeypatch.setattr(tasks, "_run_once", lambda *args: calls.append(None) or run(*args))
+def runner_calls(monkeypatch):
+    """Counts the calls that reach the runner, instead of going straight to their plan."""
+    calls, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *args: calls.append(None) or run(*args))
     return calls
 
 
@@ -41,18 +42,29 @@ def scanned(f):
 
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_scan_of_small_steps(name, mapped, general_calls):
+def test_a_scan_of_small_steps(name, mapped, runner_calls):
     f, g = torch2jax(FUNCTIONS[name][0]), FUNCTIONS[name][1]
     a, bs, before = normal(3), normal(8, 3, seed=1), tapes.held_bytes()
     f, g = scanned(f), scanned(g)
     if mapped:
         f, g, a, bs = jax.vmap(f), jax.vmap(g), jnp.stack([a, -a]), jnp.stack([bs, bs / 2])
     close(jax.jit(f)(a, bs), jax.jit(g)(a, bs))
-    assert len(general_calls) == 3  # The first forward and backward, and the first one's backward.
+    assert len(runner_calls) == 2  # The first forward call and the first backward call.
     assert tapes.held_bytes() <= before
 
 
-def test_the_general_code_can_use_a_small_graph():
+@pytest.mark.parametrize("size", [3, 20_000])
+def test_seeded_gradients_of_any_size_skip_the_runner(size, runner_calls):
+    f = torch2jax(lambda x: torch.nn.functional.dropout(x, 0.5).square().sum())
+    x, keys = 1 + normal(size) ** 2, jax.random.split(jax.random.key(0), 6)
+    step = jax.value_and_grad(lambda x, key: f(x, rng=key))
+    values, gradients = jax.lax.map(lambda key: step(x, key), keys)
+    close((gradients * x).sum(1), 2 * values, 1e-3)  # Both passes had one mask.
+    assert len(runner_calls) == 2
+    close(values, np.stack([f(x, rng=key) for key in keys]))
+
+
+def test_any_derivative_can_use_a_small_graph():
     f, g = torch2jax(lambda x: x.sin() * x.flip(0)), lambda x: jnp.sin(x) * x[::-1]
     for seed in range(3):
         x = normal(3, seed=seed)

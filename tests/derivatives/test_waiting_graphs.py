@@ -11,7 +11,7 @@ import torch
 from support import XLA_ERRORS, close, normal, tensor
 
 from torch2jax import torch2jax
-from torch2jax._execute import borrowed, statistics
+from torch2jax._execute import borrowed, log
 from torch2jax._execute.autograd import memory, tapes
 from torch2jax.errors import PerformanceWarning
 
@@ -55,7 +55,7 @@ def chain(*functions):
 
 def statistics_of(f):
     (signature,) = (s.signature for s in f._specialisations.values())
-    return statistics.statistics[signature].tasks
+    return log.task_logs[signature]
 
 
 @pytest.mark.parametrize("backbone_size", [3.9, 10])
@@ -90,7 +90,7 @@ def test_eviction_warns_once_and_is_counted(small_device):
     assert len(calls) == 2 * (5 + 2)
     forward, backward = sorted(statistics_of(f).values(), key=lambda s: -s.graphs_kept)
     assert forward.graphs_kept == 10 and 1.5 * MB < forward.bytes_kept < 1.6 * MB
-    assert backward.recomputations == {statistics.Recomputation.EVICTED: 4}
+    assert backward.recomputations == {log.Recomputation.EVICTED: 4}
 
 
 def test_a_budget_of_zero_and_a_second_pullback_are_quiet(monkeypatch):
@@ -241,7 +241,7 @@ SAVERS = {
 
 @pytest.mark.parametrize("name", SAVERS)
 def test_later_graphs_hold_no_input_either(name, monkeypatch):
-    """From the second call on, the saved tensors are looked up after the run, where that works."""
+    """From the second call on, the graph is not searched, since it is like the first."""
     monkeypatch.setattr(borrowed, "reclaim", lambda *_: pytest.fail("An input was still held."))
     f, sizes = torch2jax(SAVERS[name]), []
     for seed in range(3):
@@ -250,5 +250,7 @@ def test_later_graphs_hold_no_input_either(name, monkeypatch):
         sizes.append(tapes.held_bytes())
         inputs = tensor(x, grad=True), tensor(w, grad=True)
         expected = torch.autograd.grad(SAVERS[name](*inputs), inputs, tensor(result))
-        close(pullback(result), expected, 1e-3)
+        # Sums of 10,000 terms cancel here, so the error goes with the largest value.
+        scale = max(t.abs().max().item() for t in expected)
+        close([g / scale for g in pullback(result)], [t / scale for t in expected], 1e-5)
     assert sizes == [sizes[0]] * 3

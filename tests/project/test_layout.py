@@ -76,7 +76,7 @@ def test_imports_run_one_way():
         if LAYERS.index(name) < LAYERS.index(layer_of(path.relative_to(ROOT).parts))
     ]
     assert upward == []
-    assert "_program" in imported_layers(ROOT / "_execute/evaluate.py")
+    assert "_program" in imported_layers(ROOT / "_execute/plan.py")
 
 
 def test_private_api_stays_in_compat():

@@ -1,7 +1,6 @@
 """torch's private API for running autograd and `vmap` with little Python, and for watching them."""
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,43 +31,13 @@ def uncounted(handle: RemovableHandle) -> RemovableHandle:
 
 
 def gradients(
-    roots: tuple[Tensor, ...], seeds: tuple[Tensor, ...], leaves: tuple[Tensor, ...], on_host: bool
+    roots: Sequence[Any], seeds: Sequence[Tensor], targets: Sequence[Any], keep: bool, create: bool
 ) -> tuple[Tensor | None, ...]:
-    """`torch.autograd.grad` with `allow_unused`, less the Python that checks its arguments."""
-    if on_host:
-        return _run_backward(roots, seeds, False, False, leaves, True, False)
-    with torch.autograd.set_multithreading_enabled(False):  # Stay on this thread and its stream.
-        return _run_backward(roots, seeds, False, False, leaves, True, False)
+    """`torch.autograd.grad` with `allow_unused`, less the Python that checks its arguments.
 
-
-def saved_by(nodes: Iterable[Any]) -> list[Any] | None:
-    """A handle on each tensor that the `nodes` have saved, or None if some may be out of reach.
-
-    A handle has the tensor as `data`, an `unpack_hook`, and `register_hooks(pack, unpack)`.
+    `keep` is its `retain_graph`, and `create` its `create_graph`.
     """
-    if not hasattr(_C._autograd.SavedTensor, "unpack_hook"):  # torch is too old.
-        return None
-    handles: list[Any] = []
-    for node in nodes:
-        node_type: Any = type(node)
-        names = _saved_attributes(node_type)
-        if names is None:
-            return None
-        for name in names:
-            try:
-                saved = getattr(node, name)
-            except RuntimeError:  # It is part of an older graph, which has been used up.
-                return None
-            handles += saved if type(saved) is tuple else (saved,)
-    return handles
-
-
-@functools.cache
-def _saved_attributes(node_type: type) -> tuple[str, ...] | None:
-    """None for a node that wraps another, or that Python has no class for."""
-    if node_type.__name__ in ("CopySlices", "CppFunction"):
-        return None
-    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+    return _run_backward(tuple(roots), tuple(seeds), keep, create, tuple(targets), True, False)
 
 
 def in_function_forward() -> bool:
@@ -82,6 +51,11 @@ def in_function_forward() -> bool:
 def is_fresh_leaf(tensor: Tensor) -> bool:
     """Whether a graph starts at `tensor`. A view made under `no_grad` only looks as if one did."""
     return tensor.requires_grad and not tensor._is_view() and tensor.is_leaf
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether `tensor` is one row of a batch, inside `torch.vmap`."""
+    return _C._functorch.is_batchedtensor(tensor)
 
 
 def vmapped(

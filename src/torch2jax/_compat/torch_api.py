@@ -1,6 +1,7 @@
 """torch's private API for tensors, threads, operators and graphs."""
 
 import contextlib
+import ctypes
 import functools
 import operator
 import sys
@@ -9,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,11 +89,18 @@ def storage_counters() -> tuple[Any, Any]:
 
 
 def give_own_memory(storage: torch.UntypedStorage) -> None:
-    """Moves a storage, and so all of its views, to a copy of its data, if this torch can."""
+    """Moves a storage, and so all of its views, to a copy of its data."""
+    copy = storage.clone()
     if hasattr(storage, "_swap_data_ptr_"):
-        storage._swap_data_ptr_(storage.clone())
-    elif storage.device.type == "cpu":
-        storage.share_memory_()
+        storage._swap_data_ptr_(copy)
+        return
+    # Before torch 2.12 there is no method for that, so this does what the method does. In those
+    # releases a `c10::StorageImpl` starts with two words for its class and its reference counts.
+    # The next three are the data's address, its deleter and the deleter's argument. Unless both
+    # addresses are found there, nothing is touched, and the caller reports the storage as kept.
+    old, new = ((ctypes.c_size_t * 5).from_address(s._cdata) for s in (storage, copy))
+    if (old[2], new[2]) == (storage.data_ptr(), copy.data_ptr()):
+        old[2:], new[2:] = new[2:], old[2:]
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -122,6 +131,16 @@ def pristine_thread() -> Iterator[None]:
         yield
     finally:
         state.leave()
+
+
+def without_modes() -> contextlib.AbstractContextManager:
+    """Hides the block from function modes and dispatch modes. Usually there is none to leave."""
+    if not _C._len_torch_dispatch_stack():
+        return without_function_modes()
+    stack = contextlib.ExitStack()
+    stack.enter_context(without_dispatch_modes())
+    stack.enter_context(without_function_modes())
+    return stack
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -240,12 +259,13 @@ def seed_generator(generator: torch.Generator, entropy: Callable[[int], bytes]) 
     On the CPU `manual_seed` keeps 32 bits, so a run of 100,000 keys would repeat a stream. The
     Mersenne Twister's 624 words are filled instead: each is a uint64, after a 24-byte header.
     """
-    generator.manual_seed(int.from_bytes(entropy(8), "little") >> 1)
-    if generator.device.type == "cpu":
-        state = generator.get_state()
-        words = torch.frombuffer(bytearray(entropy(4 * 624)), dtype=torch.int32)
-        state[24 : 24 + 8 * 624].view(torch.int32)[::2] = words
-        generator.set_state(state)
+    if generator.device.type != "cpu":
+        generator.manual_seed(int.from_bytes(entropy(8), "little") >> 1)
+        return
+    words = entropy(4 * 624)
+    state = generator.manual_seed(int.from_bytes(words[:8], "little") >> 1).get_state()
+    state.numpy()[24 : 24 + 8 * 624].view(np.uint64)[:] = np.frombuffer(words, np.uint32)
+    generator.set_state(state)
 
 
 def random_kernels() -> Iterator[tuple[Any, bool]]:

@@ -2,20 +2,14 @@
 that torch refuses to mix are copied.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _core
 from .._compat import torch_api
-from .._program.policy import Policy
-from .._program.task import Task
 from . import mixing
 from .device_mode import DeviceMode
-
-Result = TypeVar("Result")
 
 CPU = mixing.CPU
 _FACTORIES = frozenset({*torch_api.factory_functions(), torch.normal})
@@ -77,54 +71,3 @@ class DefaultDevice(DeviceMode):
         if made.requires_grad:
             landed.requires_grad_()
         return landed
-
-
-class Placement:
-    """Decides which of a task's calls on one device run under `DefaultDevice`.
-
-    The mode doubles the host's cost of a small operator, so it is left out once a real call on this
-    device has had no use for it. Nothing rests on that guess. If a later call does mix devices,
-    torch refuses it, and it is repeated under the mode, which then stays on. A function that could
-    not be repeated unnoticed never runs without the mode.
-    """
-
-    def __init__(self, task: Task, device: torch.device) -> None:
-        self._device = device
-        # An update in place is an effect too, since a repeated call would make it twice.
-        self._has_side_effect = task.signature.function.options.has_side_effect or bool(
-            task.aliases
-        )
-        self._is_needed = False
-        self._is_tried = device == CPU  # Tensors are made there anyway.
-        self._spared: Policy | None = None  # Calls under this one need not ask again.
-
-    def run(self, policy: Policy, function: Callable[..., Result], *operands: Any) -> Result:
-        if not self._is_needed and (policy is self._spared or not self._starts_with_mode(policy)):
-            try:
-                return function(*operands)
-            except (RuntimeError, TypeError) as error:
-                if not (torch.cuda.is_initialized() and mixing.is_about_devices(error)):
-                    raise
-                self._is_needed = True
-                _core.clear_fast_paths()  # Its weights may have moved, and now need replicas.
-                if not self._can_repeat(policy):  # CUDA was started during this very call.
-                    raise
-        with DefaultDevice(self._device) as mode:
-            result = function(*operands)
-        self._is_needed |= mode.has_helped
-        self._is_tried = True
-        return result
-
-    def _can_repeat(self, policy: Policy) -> bool:
-        has_state = policy.take_turns or policy.remembers or policy.carries_state
-        return not (self._has_side_effect or has_state)
-
-    def _starts_with_mode(self, policy: Policy) -> bool:
-        if not self._can_repeat(policy):
-            return self._device != CPU or torch.cuda.is_initialized()
-        # Compiled code would be compiled once with the mode and once without.
-        is_tried = self._is_tried or policy.compiled
-        if self._device != CPU and (policy.place_new_tensors or not is_tried):
-            return True
-        self._spared = policy
-        return False

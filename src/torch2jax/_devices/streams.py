@@ -160,9 +160,6 @@ class CallScope:
             del self._visited[ordinal]
         cuda_api.set_stream(self._gpu.default_id)
 
-    def after_locking(self) -> None:
-        """The default stream already waits for what visitors did while they held the lock."""
-
     def before_unlocking(self) -> None:
         """A lock orders only the hosts' launches. This orders the kernels of the next holder too.
 

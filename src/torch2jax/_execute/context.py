@@ -1,9 +1,14 @@
-"""Where a program runs, and what will be asked of the autograd graph that it builds."""
+"""Where a step runs, and what will be asked of the autograd graph that it builds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
+from .log import TaskLog
+
+Run = Callable[[Sequence[Tensor]], list[Tensor]]  # A step's `run`.
 
 
 class RunContext(NamedTuple):
@@ -12,11 +17,11 @@ class RunContext(NamedTuple):
     passes: int = 0
     vectorised: bool = False  # This is inside `torch.vmap`.
     looped: bool = False  # `torch.vmap` must not be used.
-    writable: frozenset[int] = frozenset()  # The operands that XLA lets the function write to.
     # The tensors have no data, and their operators are being recorded for `fuse=`.
     traced: bool = False
     # What to call in place of the user's function. A traced run must not touch the real closure.
     call: Callable[..., Any] | None = None
+    log: TaskLog = TaskLog()  # The default is one that no report reads.
 
     def with_passes(self, more: int) -> "RunContext":
         return self._replace(passes=self.passes + more)

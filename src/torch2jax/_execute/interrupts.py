@@ -9,14 +9,16 @@ from .._compat import thread_state
 from .._modes import locks, randomness
 
 
-def interrupt_in(error: BaseException | None) -> KeyboardInterrupt | None:
-    """The interrupt that `error` is, or that caused it by leaving some cleanup half done."""
-    callers = sys.exception()  # The call itself may have been made while handling one.
-    while error is not None and error is not callers:
+def interrupt_in(error: BaseException | None, callers_error: BaseException | None) -> bool:
+    """Whether `error` is an interrupt, or one caused it by leaving some cleanup half done.
+
+    `callers_error` is what was being handled when the call began, which may be an interrupt too.
+    """
+    while error is not None and error is not callers_error:
         if isinstance(error, KeyboardInterrupt):
-            return error
+            return True
         error = error.__context__
-    return None
+    return False
 
 
 def recover() -> None:
@@ -39,7 +41,8 @@ def deliver(error: BaseException | None) -> bool:
 
     Returns True if a debugger is tracing already. The handler then does raise the signal again.
     """
-    if interrupt_in(error) is None or threading.current_thread() is not threading.main_thread():
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and interrupt_in(error, sys.exception())):
         return False
     if sys.gettrace() not in (None, _trace_nothing):
         return True

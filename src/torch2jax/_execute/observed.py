@@ -17,6 +17,7 @@ from .._program.policy import Policy
 from .._program.signature import Signature
 from ..errors import ContractError, RandomnessWarning
 from .context import RunContext
+from .retry import may_repeat
 
 REPEAT = object()
 
@@ -53,10 +54,10 @@ def run_observed(
         known.observe_next_call = True
     else:
         known.history = History()
-    return REPEAT if _must_repeat(signature, context, has_state) else result
+    return REPEAT if _must_repeat(signature, context) else result
 
 
-def _must_repeat(signature: Signature, context: RunContext, has_state: bool) -> bool:
+def _must_repeat(signature: Signature, context: RunContext) -> bool:
     """Whether the call drew other numbers than later calls with its key will, and can be repeated.
 
     Until it had run, nobody knew that it draws at all, or that it needs the global generator.
@@ -73,7 +74,7 @@ def _must_repeat(signature: Signature, context: RunContext, has_state: bool) -> 
         return False
     if not (policy.compiled or policy.seed_global_generator):
         return False
-    if function.options.has_side_effect or (has_state and function.module is None):
+    if not may_repeat(signature):
         message = (
             f"{function.name} has effects, so its first call cannot be repeated, and that call may "
             "draw other numbers from its key than later ones do. Leave out output_shapes, so that "

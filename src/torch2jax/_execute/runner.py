@@ -1,10 +1,13 @@
 """Serves one task's calls from XLA, on whichever thread and device they arrive.
 
-By the time that the C++ handler calls a `Runner`, the thread has the torch settings of a new one,
-and on a GPU it is on XLA's stream. The handler also puts all of that back.
+Before the C++ handler calls a `Runner`, it gives the thread the torch settings of a new thread, and
+on a GPU it orders torch's stream after XLA's. The handler also puts all of that back.
 """
 
+import contextlib
+import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,17 +16,16 @@ from torch import Tensor
 from .. import _core
 from .._base.dtypes import is_inexact, narrowed
 from .._devices import routing, streams
-from .._devices.placement import Placement
-from .._modes import locks, randomness
+from .._modes import locks
 from .._modes.direct_outputs import DirectOutputs
 from .._observe.learned import learned
 from .._program.task import Task
 from ..errors import ContractError
-from . import borrowed, call_log, failures, fast_path, in_place, interrupts
+from . import borrowed, failures, interrupts, log
 from .autograd import tapes
-from .context import RunContext
-from .results import check_result, flatten_result, unseen_write
-from .tasks import Queue, run_task
+from .autograd.tapes import Queue
+from .plan import CallPlan
+from .steps.results import check_result, unseen_write
 
 
 class Runner:
@@ -31,62 +33,36 @@ class Runner:
 
     def __init__(self, task: Task, name: str) -> None:
         self.task, self.name = task, name
-        self._signature = task.signature
         self._function = task.signature.function
         self._learned = learned[task.signature]
-        self._fast_paths: dict[Queue, fast_path.FastPath] = {}  # The C++ registry borrows these.
-        self._has_kept_input = False  # On a path where tracing did not see it keep one.
-        self._placements: dict[torch.device, Placement] = {}
-        self._first_calls = locks.Gathering()
-        self._warm: set[Queue] = set()  # Where it has run, and so has finished compiling.
+        self._plans: dict[Queue, CallPlan] = {}
+        self._fast_paths: dict[Queue, tuple[Any, ...]] = {}  # The C++ registry borrows these.
+        self._first_calls = locks.LeaveTogether()
+        self._warm: set[Queue] = set()  # Where a call has ended, so that compiling is over.
 
     def run(self, frame: _core.Frame) -> None:
-        """Serves a call that has no fast path."""
-        if not self.task.replay:  # That has its forward call's graph, whatever has changed since.
+        """Serves a call that has no fast path, and then offers the handler one."""
+        queue = _queue_of(frame)
+        # A backward call uses its forward call's graph, whatever has changed since.
+        if not self.task.replay:
             self._learned.closure_changed()
-            self._learned.note_device("cpu" if frame.on_cpu else "cuda")
-        queue = Queue("cpu" if frame.on_cpu else "cuda", frame.ordinal, frame.stream)
-        if call_log.open_logs:
-            with call_log.entry(self.task, queue.device, took_lock=self._lock(queue) is not None):
+            self._learned.note_device(queue.platform)
+        if log.open_logs:
+            took_lock, is_observed = self._lock(queue) is not None, self._learned.policy.observe
+            with log.entry(self.task, queue.device, took_lock, is_observed):
                 self._serve(frame, queue)
         else:
             self._serve(frame, queue)
             self._offer_fast_path(queue)
 
-    def _serve(self, frame: _core.Frame, queue: Queue) -> None:
-        inputs = frame.inputs()
-        frame.handles = [weakref.ref(t.untyped_storage()) for t in inputs]
-        operands = list(inputs)
-        if not frame.on_cpu:
-            self._check_cuda_graphs(frame)
-            self._fetch_host_operands(operands)
-            routing.gpus_used[self._function].add(queue.device)
-        if frame.num_devices > 1 and queue not in self._warm and self._lock(queue) is not None:
-            if (gpu := streams.active_scope()) is not None:
-                gpu.drain()
-            with self._first_calls:
-                outputs = self._run_in_turn(frame, operands, queue)
-        else:
-            outputs = self._run_in_turn(frame, operands, queue)
-        self._warm.add(queue)
-        self._check_unchanged(inputs)
-        if self.task.aliases:
-            in_place.settle(self.task, inputs, outputs)
-        if not frame.store(outputs):
-            self._store(frame, outputs, check=False)
-
-    def resume(self, frame: _core.Frame, unfinished: tuple[tuple[Tensor, ...], Any, bool]) -> None:
+    def resume(self, frame: _core.Frame, unfinished: tuple[Any, ...]) -> None:
         """Finishes a call whose fast path has run, but could not store what it returned."""
-        inputs, result, bare = unfinished
-        self._check_unchanged(inputs)
-        if bare:
-            result = flatten_result(self._signature, result, inputs)
-        self._store(frame, result, check=self.task.is_plain)
+        self._store(frame, *unfinished[:2])
 
     def settle(self, frame: _core.Frame, error: BaseException | None) -> str | None:
         """Ends a call that raised, or left a buffer on loan. Returns None, or a message for XLA."""
         text = ""
-        if interrupts.interrupt_in(error) is not None:
+        if interrupts.interrupt_in(error, sys.exception()):
             frame.interrupted = True
         if error is not None:
             if self.task.program.levels and _may_hide(error):
@@ -103,46 +79,39 @@ class Runner:
         if error is None:
             return None
         if self._function.options.on_error == "nan" and _may_hide(error) and not frame.interrupted:
-            failures.warn_filled(self._signature, error)
+            failures.warn_filled(self.task.signature, error)
             for i, result in enumerate(self.task.outputs):
                 frame.output(i).fill_(torch.nan if is_inexact(result.dtype) else 0)
             return None
         return failures.report(self._function, error, text, frame)
 
-    def _reclaim(self, frame: _core.Frame) -> bool:
-        """Gets back XLA's buffers from the tensors that still point at them."""
-        if not self._has_kept_input:
-            self._has_kept_input = True
-            _core.clear_fast_paths()  # The fast path takes no handles, so it cannot find them.
-        if borrowed.reclaim(frame, frame.handles or []):
-            return True
-        tapes.drop_all(self.name)  # A graph may be the holder, and graphs are expendable.
-        return not frame.lent()
+    def _plan(self, queue: Queue) -> CallPlan:
+        plan = self._plans.get(queue)
+        if plan is None or not plan.is_current():
+            plan = self._plans[queue] = CallPlan(self.task, queue, self.name)
+        return plan
 
-    def _check_unchanged(self, inputs: tuple[Tensor, ...]) -> None:
-        if (written := _core.first_written(inputs)) >= 0:
-            raise unseen_write(self._signature, written)
+    def _serve(self, frame: _core.Frame, queue: Queue) -> None:
+        inputs = frame.inputs()
+        frame.handles = [weakref.ref(t.untyped_storage()) for t in inputs]
+        if not frame.on_cpu:
+            self._check_compiled_graphs(frame)
+            routing.gpus_used[self._function].add(queue.device)
+        if (lock := self._lock(queue)) is None:
+            outputs = self._run_plan(frame, queue, inputs)
+        else:
+            outputs = self._run_in_turn(frame, queue, inputs, lock)
+        self._warm.add(queue)
+        self._store(frame, inputs, outputs)
 
-    def _check_cuda_graphs(self, frame: _core.Frame) -> None:
-        """A CUDA graph cannot use a call's generator, and torch keeps its graphs by thread."""
-        is_seeded = self._signature.inputs.is_seeded
-        if self._learned.policy.uses_cuda_graphs and (is_seeded or frame.num_devices > 1):
-            where = "with rng=" if is_seeded else "on several GPUs"
-            raise ContractError(
-                f"{self._function.name} is compiled to use CUDA graphs, which cannot run {where}. "
-                "Give torch.compile mode='default' or mode='max-autotune-no-cudagraphs'."
-            )
-
-    def _fetch_host_operands(self, operands: list[Tensor]) -> None:
-        """The seed and the ticket are read on the host, which waits for the GPU.
-
-        That comes before any lock, so that other calls need not wait too.
-        """
-        seed = self._signature.inputs.seed_index
-        if seed is not None and self._learned.policy.may_draw:
-            operands[seed] = operands[seed].cpu()
-        if self.task.replay:
-            operands[-1] = operands[-1].cpu()
+    def _run_plan(self, frame: _core.Frame, queue: Queue, operands: Sequence[Tensor]) -> list[Any]:
+        plan = self._plan(queue)
+        if not (producers := plan.direct_outputs()):
+            return plan.run(*operands)
+        with DirectOutputs(producers, frame.output) as direct:
+            outputs = plan.run(*operands)
+        direct.settle(outputs)
+        return outputs
 
     def _lock(self, queue: Queue) -> Any:
         """The lock that a call needs, or None."""
@@ -152,77 +121,52 @@ class Runner:
         compiling = policy.compiled and not (queue in self._warm and stays_compiled)
         return locks.lock_for(self._function, policy.take_turns or compiling)
 
-    def _run_in_turn(self, frame: _core.Frame, operands: list[Tensor], queue: Queue) -> list[Any]:
-        def run() -> list[Any]:
-            policy = self._learned.policy
-            return self._placement(queue).run(policy, self._evaluate, frame, operands, queue)
-
-        lock, gpu = self._lock(queue), streams.active_scope()
-        if lock is None:
-            return run()
+    def _run_in_turn(
+        self, frame: _core.Frame, queue: Queue, inputs: Sequence[Tensor], lock: Any
+    ) -> list[Any]:
+        # Whatever waits for the GPU comes before the lock, so that other calls need not wait too.
+        operands, gpu = self._plan(queue).with_host_operands(inputs), streams.active_scope()
         if gpu is not None:
             gpu.drain()
-        with locks.taken(lock, self._function, lambda: self._learned.policy) as has_turn:
-            # The call that held the lock may have found that there is no need to take turns.
-            if has_turn and self._lock(queue) is not None:
-                if gpu is None:
-                    return run()
-                gpu.after_locking()
-                try:
-                    return run()
-                finally:
-                    gpu.before_unlocking()
-        return run()
-
-    def _placement(self, queue: Queue) -> Placement:
-        device = queue.device
-        if device not in self._placements:
-            self._placements[device] = Placement(self.task, device)
-        return self._placements[device]
-
-    def _evaluate(self, frame: _core.Frame, operands: list[Tensor], queue: Queue) -> list[Any]:
-        direct = self._direct_outputs(frame)
-        writable = in_place.writable(self.task, operands) if self.task.aliases else frozenset()
-        context = RunContext(queue.device, writable=writable)
-        try:
-            with direct or locks.NO_LOCK:
-                outputs = run_task(self.task, operands, context, queue, self.name)
-        finally:
-            randomness.take_latest()
-        if direct is not None:
-            direct.settle(outputs)
-        return outputs
-
-    def _direct_outputs(self, frame: _core.Frame) -> DirectOutputs | None:
-        policy, signature = self._learned.policy, self._signature
-        if not (policy.direct_outputs and self.task.is_plain) or self._has_kept_input:
-            return None
-        if self.task.aliases:  # An operator could overwrite an argument that is still needed.
-            return None
-        if signature.forwarded or (signature.inputs.parameters and policy.parameters_require_grad):
-            return None
-        kept = self.task.kept
-        producers = {call: kept.index(j) for call, j in policy.direct_outputs if j in kept}
-        return DirectOutputs(producers, frame.output)
+        is_first = frame.num_devices > 1 and queue not in self._warm
+        with self._first_calls if is_first else contextlib.nullcontext():
+            with locks.taken(lock, self._function, lambda: self._learned.policy) as has_turn:
+                # The call that held the lock may have found that there is no need to take turns.
+                if has_turn and self._lock(queue) is not None:
+                    try:
+                        return self._run_plan(frame, queue, operands)
+                    finally:
+                        if gpu is not None:
+                            gpu.before_unlocking()
+            return self._run_plan(frame, queue, operands)
 
     def _offer_fast_path(self, queue: Queue) -> None:
-        will_observe = self._learned.policy.observe or self._learned.observe_next_call
-        if self._has_kept_input or will_observe or self._lock(queue) is not None:
+        """Has the handler call the plan directly, until the closure changes."""
+        known, plan = self._learned, self._plans[queue]
+        needs_frame = plan.has_kept_input or plan.direct_outputs()
+        will_observe = plan.policy.observe or known.observe_next_call
+        if needs_frame or will_observe or not plan.is_current() or self._lock(queue) is not None:
             return
-        path = fast_path.make(self.task, self.name, queue, self._placement(queue))
-        if path is not None:
-            self._fast_paths[queue], before = path, self._fast_paths.get(queue)
-            _core.set_fast_path(self.name, self, queue.ordinal, queue.stream, *path)
-            del before  # Only now has the registry let go of it.
+        watch = None if self.task.replay else known.watch
+        watched = ((), ()) if watch is None else (watch.probes, watch.readings)
+        path = plan.run, False, _core.Views(), watched
+        self._fast_paths[queue], before = path, self._fast_paths.get(queue)
+        _core.set_fast_path(self.name, self, queue.ordinal, queue.stream, *path)
+        del before  # Only now has the registry let go of the earlier path.
 
-    def _store(self, frame: _core.Frame, outputs: list[Any], check: bool) -> None:
-        """Copies what `frame.store` could not, dropping each tensor as soon as it is done."""
-        signature, kept = self._signature, self.task.kept
+    def _store(self, frame: _core.Frame, inputs: tuple[Tensor, ...], outputs: list[Any]) -> None:
+        """Copies the outputs to XLA's buffers, dropping each tensor as soon as it is done."""
+        signature, kept = self.task.signature, self.task.kept
+        if (written := _core.first_written(inputs)) >= 0:
+            raise unseen_write(signature, written)
+        if frame.store(outputs):
+            return
+        # What is left differs from its buffer in shape, dtype, layout or device.
         for i, tensor in enumerate(outputs):
             if tensor is None:
                 continue
             outputs[i], buffer = None, frame.output(i)
-            if check or tensor.shape != buffer.shape:
+            if self.task.is_plain or tensor.shape != buffer.shape:
                 check_result(signature, kept[i], tensor, tuple(buffer.shape))
             tensor = tensor.detach()
             if tensor.layout != torch.strided:
@@ -232,6 +176,32 @@ class Runner:
             streams.visit(tensor.device)
             buffer.copy_(tensor, non_blocking=streams.is_read_at_once(tensor, buffer.device))
 
+    def _reclaim(self, frame: _core.Frame) -> bool:
+        """Gets back XLA's buffers from the tensors that still point at them."""
+        plan = self._plans.get(_queue_of(frame))
+        if plan is not None and not plan.has_kept_input:
+            plan.has_kept_input = True
+            _core.clear_fast_paths()
+        if borrowed.reclaim(frame, frame.handles or []):
+            return True
+        tapes.drop_all(self.name)  # A graph may be the holder, and graphs are expendable.
+        return not frame.lent()
+
+    def _check_compiled_graphs(self, frame: _core.Frame) -> None:
+        """torch.compile's CUDA graphs cannot use a call's generator, and belong to one thread."""
+        is_seeded = self.task.signature.inputs.is_seeded
+        if self._learned.policy.uses_cuda_graphs and (is_seeded or frame.num_devices > 1):
+            where = "with rng=" if is_seeded else "on several GPUs"
+            raise ContractError(
+                f"{self._function.name} is compiled to use CUDA graphs, which cannot run {where}. "
+                "Give torch.compile mode='default' or mode='max-autotune-no-cudagraphs'."
+            )
+
+
+def _queue_of(frame: _core.Frame) -> Queue:
+    return Queue("cpu" if frame.on_cpu else "cuda", frame.ordinal, frame.stream)
+
 
 def _may_hide(error: BaseException) -> bool:
+    """Whether `on_error="nan"` applies to the error."""
     return isinstance(error, Exception) and not isinstance(error, ContractError)

@@ -10,10 +10,10 @@ from .._base.dtypes import is_inexact
 from .._compat import torch_api
 from .._compat.clean_thread import clean_thread
 from .._devices.placement import CPU
-from .._execute.autograd.checks import TRACED_LINEARITY
 from .._execute.autograd.graph import Graph
+from .._execute.autograd.linearity import TRACED_LINEARITY
 from .._execute.context import RunContext
-from .._execute.evaluate import evaluate, lacks_derivative
+from .._execute.steps.programs import evaluate, lacks_derivative
 from .._modes import locks
 from .._observe.isolation import opened
 from .._program.program import Call, Program

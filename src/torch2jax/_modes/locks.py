@@ -79,7 +79,7 @@ def note_modules(function: Function, modules: Iterable[torch.nn.Module], changes
         _core.clear_fast_paths()  # The fast path takes no lock.
 
 
-class Gathering:
+class LeaveTogether:
     """A context that its threads leave together.
 
     The devices of one program take turns at their first call, which may compile for seconds. The

@@ -5,6 +5,7 @@ as a data loader, would shift the stream: the backward pass could then see anoth
 """
 
 import contextlib
+import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
@@ -58,18 +59,20 @@ class CallGenerators:
         self, inputs: Inputs, policy: Policy, seed: Tensor | None, differentiating: bool
     ) -> None:
         self._inputs, self._policy = inputs, policy
-        self._seed, self._differentiating = seed, differentiating
+        self._seed: Tensor | bytes | None = seed  # Its words become bytes once they are read.
+        self._differentiating = differentiating
         self._generators: dict[torch.device, torch.Generator] = {}
         self._use_global = policy.seed_global_generator
         self._shared_ids = set(map(torch_api.generator_id, policy.shared_generators))
 
     def _seed_generator(self, generator: torch.Generator, purpose: bytes = b"") -> None:
-        assert self._seed is not None
-        with torch_api.without_dispatch_modes(), torch_api.without_function_modes():
-            seed = self._seed  # With `batch_axes` it has a row for each row: the first one counts.
-            seed = seed[..., :1, :] if self._inputs.rows_from and seed.dim() > 1 else seed
-            words = repr(seed.flatten().tolist()).encode() + purpose
-            torch_api.seed_generator(generator, hashlib.shake_128(words).digest)
+        with torch_api.without_modes():
+            if isinstance(seed := self._seed, Tensor):
+                # With `batch_axes` the seed has a row for each row, and the first one counts.
+                seed = seed[..., :1, :] if self._inputs.rows_from and seed.dim() > 1 else seed
+                self._seed = repr((seed if seed.dim() == 1 else seed.flatten()).tolist()).encode()
+            assert isinstance(self._seed, bytes)
+            torch_api.seed_generator(generator, hashlib.shake_128(self._seed + purpose).digest)
 
     def generator(self, device: torch.device, passed: Any = None) -> torch.Generator | None:
         """The generator for a draw on `device`, or None to leave the draw as it is."""
@@ -102,24 +105,37 @@ class CallGenerators:
             self._seed_generator(self._generators[device])
         return self._generators[device]
 
-    @contextlib.contextmanager
-    def active(self, device: torch.device) -> Iterator[None]:
-        """Applies to the forward pass. `resumed` continues it for the backward."""
+    def active(self, device: torch.device) -> "CallGenerators":
+        """The context for the forward pass. `resumed` continues the draws in the backward pass."""
+        self._device = device
+        return self
+
+    def __enter__(self) -> None:
+        policy, device = self._policy, self._device
+        covers_extensions = device.type == "cuda" and policy.may_run_extensions
+        self._scope: Any = resumed(self)
+        if not (self._use_global or policy.observe or covers_extensions):
+            self._scope.__enter__()
+            return
         with contextlib.ExitStack() as stack:
             if self._use_global:
                 self._lend_global_generators(stack, device)
-            elif self._policy.observe:  # It may turn out to reseed them.
+            elif policy.observe:  # It may turn out to reseed them.
                 stack.callback(gpu_generators.SavedGenerators().restore, keep_draws=True)
-            if (
-                not self._use_global
-                and device.type == "cuda"
-                and device not in _spares_global[self._policy]
-            ):
+            if covers_extensions and not (self._use_global or device in _spares_global[policy]):
                 stack.enter_context(self._covering_extensions(device))
-            stack.enter_context(resumed(self))
-            yield
-        self._differentiating = False  # A draw in a backward pass is made once.
-        _thread.latest = self
+            stack.enter_context(self._scope)
+            self._scope = stack.pop_all()
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        scope, self._scope = self._scope, None
+        scope.__exit__(kind, *error)
+        if self._differentiating and kind is None:
+            self._differentiating = False  # A draw in a backward pass is made once.
+            if isinstance(self._seed, Tensor):  # The graph must not hold XLA's buffer.
+                with torch_api.without_modes():
+                    self._seed = self._seed.clone()
+            _thread.latest = self
 
     def _lend_global_generators(self, stack: contextlib.ExitStack, device: torch.device) -> None:
         """The function seeds or rewinds torch's global generators, so it must draw from them."""
@@ -142,9 +158,6 @@ class CallGenerators:
         So that generator follows the key too, until a call is seen to leave its offset as it was.
         """
         policy, theirs = self._policy, default_generator(device)
-        if not policy.may_run_extensions:
-            yield
-            return
         if self._seed is None:
             before = theirs.get_offset()
             yield
@@ -187,10 +200,20 @@ def forget_thread() -> None:
     _thread.__dict__.clear()
 
 
-@contextlib.contextmanager
-def resumed(draws: CallGenerators | None) -> Iterator[None]:
-    with _drawing_from(draws), interceptor.active():
-        yield
+class resumed:
+    """A context in which this thread's draws go to `draws`. Every derivative enters one."""
+
+    def __init__(self, draws: CallGenerators | None) -> None:
+        self._draws = draws
+
+    def __enter__(self) -> None:
+        self._outer, _thread.draws = getattr(_thread, "draws", None), self._draws
+        self._kernels = interceptor.active()
+        self._kernels.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._kernels.__exit__(*error)
+        _thread.draws = self._outer
 
 
 @contextlib.contextmanager
@@ -209,19 +232,26 @@ def is_private(generator: torch.Generator) -> bool:
 
 
 def _device_of(args: tuple, kwargs: dict[str, Any]) -> torch.device:
-    tensors = torch_api.tensors_in((args, kwargs))
+    tensors = (
+        args[:1] if args and isinstance(args[0], Tensor) else torch_api.tensors_in((args, kwargs))
+    )
     device = kwargs.get("device") or (tensors[0].device if tensors else _CPU)
     unnumbered = device.type == "cuda" and device.index is None
     return torch.device("cuda", torch.cuda.current_device()) if unnumbered else device
 
 
+@functools.cache
+def _position_of_generator(op: Any) -> int:
+    return list(torch_api.operator_arguments(op, (), {})).index("generator")
+
+
 def _pass_generator(op: Any, proceed: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     draws = getattr(_thread, "draws", None)
     if draws and torch_api.draws_random_numbers(op, args, kwargs):
-        named = torch_api.operator_arguments(op, args, kwargs)
-        generator = draws.generator(_device_of(args, kwargs), named["generator"])
+        position = _position_of_generator(op)
+        passed = args[position] if position < len(args) else kwargs.get("generator")
+        generator = draws.generator(_device_of(args, kwargs), passed)
         if generator is not None:
-            position = list(named).index("generator")
             return proceed(*args[:position], **kwargs | {"generator": generator})
     return proceed(*args, **kwargs)
 

@@ -18,6 +18,7 @@ class Policy:
     """The defaults are for a function that has not been seen to run."""
 
     observe: bool = True  # The call is watched, in place of a trial run.
+    has_one_path: bool = False  # It cannot branch on its data, so every call does the same.
 
     # Arguments lie in XLA's memory, so the function may neither write to them nor keep them.
     copied_inputs: frozenset[int] | None = None  # None for all of them.
@@ -82,6 +83,7 @@ def policy(seen: Observations | None, options: Options) -> Policy:
 
     return Policy(
         observe=False,
+        has_one_path=seen.covers_every_path,
         copied_inputs=seen.written_inputs | seen.kept_inputs,
         write_in_place=not seen.kept_inputs,
         copy_state=not seen.covers_every_path,

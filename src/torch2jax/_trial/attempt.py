@@ -17,7 +17,7 @@ from .._compat.clean_thread import clean_thread
 from .._compat.fake_tensors import FakeRunner
 from .._devices import streams
 from .._devices.placement import DefaultDevice
-from .._execute.arguments import mark_parameters
+from .._execute.steps.call import mark_parameters
 from .._modes import randomness
 from .._observe.history import History
 from .._observe.isolation import Subject

@@ -5,8 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..._execute.autograd.tapes import BUDGET_VARIABLE
-from ..._execute.call_log import LoggedCall
-from ..._execute.statistics import Method, Recomputation, mappings_of, of_task
+from ..._execute.log import LoggedCall, Method, Recomputation, log_of, mappings_of
 from ..._fusion.outcomes import outcomes_of
 from ..._observe.learned import learned
 from ..._program.operand import Role
@@ -173,7 +172,7 @@ def _replicas(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Fin
 
 def _backward(calls: Sequence[LoggedCall]) -> Iterator[Finding]:
     recording = [call.task for call in calls if call.task.record]
-    if total := sum(of_task[task].bytes_kept for task in recording):
+    if total := sum(log_of(task).bytes_kept for task in recording):
         text = f"{_bytes(total)} kept for the backward pass, by {_count(len(recording), 'call')}."
         yield Finding(
             "backward", text, "jax.checkpoint trades that memory for a second forward pass."

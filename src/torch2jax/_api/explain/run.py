@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from ..._compat import jax_api, jax_spy
-from ..._execute import call_log
+from ..._execute.log import LoggedCall, logging
 from ..._primitive.rules import torch_call
 from ..._program.signature import Signature
 from .findings import report_on
@@ -33,10 +33,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         programs.setdefault(params["task"].signature, set()).add(params["task"].program)
 
     # A fused call runs no Python, so it shows only in the jaxpr.
-    with call_log.logging() as log, jax_spy.on_each_use(torch_call, note):
+    with logging() as log, jax_spy.on_each_use(torch_call, note):
         result = jax.block_until_ready(fn(*args, **kwargs))
         jax.effects_barrier()
-    calls: dict[Signature, list[call_log.LoggedCall]] = {signature: [] for signature in programs}
+    calls: dict[Signature, list[LoggedCall]] = {signature: [] for signature in programs}
     for call in log:
         calls.setdefault(call.task.signature, []).append(call)
     reports = (report_on(s, programs.get(s, set()), made) for s, made in calls.items())

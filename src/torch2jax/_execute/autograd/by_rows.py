@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from . import checks
+from . import linearity
 from .graph import Graph
 
 Pull = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -14,8 +14,8 @@ _TOLERANCE = 0.03
 
 
 def pass_count(graph: Graph, outputs: Sequence[int], batch_axes: int) -> int:
-    types = (graph.output_types[j] for j in outputs if graph.exits[j] is not None)
-    return sum(shape[batch_axes:].numel() * (1 + rest["dtype"].is_complex) for shape, rest in types)
+    types = (graph.outline.output_types[j] for j in outputs if graph.exits[j] is not None)
+    return sum(t.shape[batch_axes:].numel() * (1 + t.dtype.is_complex) for t in types)
 
 
 def push(
@@ -76,7 +76,7 @@ def _rows(pull: Pull, probe: Tensor, batch_axes: int) -> Iterator[tuple[int, com
                 )
     for difference, size in zip(error, scale, strict=True):
         if difference.abs().sum(dtype=torch.float64) > _TOLERANCE * size.sum(dtype=torch.float64):
-            raise checks.NotLinear(
+            raise linearity.NotLinear(
                 "Its backward pass is not linear in the gradient that it receives, so it defines "
                 "no forward mode. Give the Function a jvp method."
             )

@@ -1,61 +1,122 @@
 """One run's autograd graph, which can outlive the buffers that the run borrowed."""
 
-import contextlib
-import enum
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..._compat import autograd_api, torch_api
+from ..._compat import autograd_api, cuda_api, torch_api
 from ..._modes import randomness
-from . import checks
+from . import linearity
 from .saved import SavedTensors
 
 # Rough charges for what is not a tensor's data: C++ objects, and the Python objects of the hooks.
 _GRAPH_BYTES = 2048
 _NODE_BYTES = 640
 _SAVED_TENSOR_BYTES = 640
+# Up to these sizes, copying the inputs is cheaper than the hooks that keep them out of a graph.
+_SMALL_BYTES = 32 * 1024
+_FEW_TENSORS = 32
+
+Port = GradientEdge | Tensor  # Where a backward pass starts or ends.
 
 
-class Saving(enum.Enum):
-    """How a portable graph finds the tensors that it has saved of XLA's buffers."""
+class TensorType(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
-    HOOKED = enum.auto()  # Hooks see each tensor as it is saved.
-    SURVEYED = enum.auto()  # As with HOOKED, and `Graph.is_searchable` is found out.
-    SEARCHED = enum.auto()  # The saved tensors are looked up afterwards, which is faster.
+    def filled(self, value: int) -> Tensor:
+        return torch.full(self.shape, value, dtype=self.dtype, device=self.device)
+
+
+@dataclasses.dataclass
+class Outline:
+    """What a walk over a graph finds. A function with only one path gives the same every time."""
+
+    input_types: dict[int, TensorType]
+    output_types: list[TensorType]
+    has_path: tuple[bool, ...]  # For each output, whether it has a history at all.
+    reaches_an_input: bool
+    node_count: int
+    nodes_made: int  # By the run, including nodes that no output uses.
+    is_small: bool  # The inputs and outputs are cheap to copy and to keep.
+    nbytes: int = 0  # What the graph keeps alive. See `Graph.measure`.
+    findings: Any = None  # Those of `checks/cuts.py`, if a run of this kind was watched.
+
+    @property
+    def cut_pattern(self) -> Any:
+        """Tells apart the graphs of paths through the function that are cut in different places."""
+        return self.reaches_an_input, self.has_path
 
 
 class Graph:
-    """Holds edges rather than tensors, so that neither inputs nor outputs stay in memory.
+    """`pull` and `push` follow JAX's conventions: its cotangents are the conjugates of torch's."""
 
-    `pull` and `push` follow JAX's conventions: its cotangents are the conjugates of torch's.
-    """
+    outline: Outline
+    opaque_nodes: Sequence[Any] = ()  # Their backward is hand-written or sparse.
+    may_have_hooks = False  # On its tensors or nodes. A hook can change a gradient.
+    on_constant: Callable[[str], None] | None = None  # See `linearity.checked`.
+    _saved: SavedTensors | None = None
 
     def __init__(self, wrt: Sequence[int], compiled: bool = False, traced: bool = False) -> None:
         """`compiled` says that `torch.compile` may be at work, and would trace the hooks.
 
         `traced` says that the tensors have no data, so that no check can read them.
         """
-        self.wrt, self._compiled, self._traced = wrt, compiled, traced
-        self._saved: SavedTensors | None = None
-        self._draws: Any = None
-        self.on_constant: Callable[[str], None] | None = None  # See `checks.checked`.
-        self.may_have_hooks = False  # On its tensors or nodes. They can change a gradient.
-        self.opaque_nodes: list[Any] = []
-        self.node_count = 0
-        self.is_searchable = False  # Graphs like this one can be `Saving.SEARCHED`.
+        self.wrt, self._compiled, self._traced = tuple(wrt), compiled, traced
 
     def record(
         self,
         run: Callable[[list[Tensor]], list[Tensor]],
         inputs: Sequence[Tensor],
         portable: bool,
-        saving: Saving = Saving.HOOKED,
+        like: Outline | None = None,
     ) -> list[Tensor]:
-        """Runs `run(inputs)`. A `portable` graph can be used by a later call, after `attached`."""
+        """Runs `run(inputs)`. A `portable` graph can be used by a later call, after `attached`.
+
+        A portable graph must not refer to XLA's buffers. Either it is built on copies of the
+        inputs, or hooks replace what it saves of them. `like` is the outline that is expected,
+        which spares the walk over the graph, and tells whether copies are the cheaper way.
+        """
+        on_copies = like is not None and like.is_small
+        tracked, leaves = self._copies(inputs) if on_copies else self._views(inputs)
+        saved = self._saved = SavedTensors(inputs) if portable and not on_copies else None
+        nodes_before, hooks_before = autograd_api.nodes_made(), autograd_api.hooks_made()
+        try:
+            if saved is None:
+                outputs = run(tracked)
+            else:
+                with saved.hooks(self._compiled):
+                    outputs = run(tracked)
+        finally:
+            self._draws = randomness.take_latest()
+            if saved is not None:
+                saved.inputs = None
+        nodes_made = autograd_api.nodes_made() - nodes_before
+        self.may_have_hooks = autograd_api.hooks_made() != hooks_before
+        # An edge stands for an output without keeping its memory, which a small one may as well do.
+        self.exits: list[Port | None] = [
+            (t if on_copies else _edge(t.view_as(t))) if t.requires_grad else None for t in outputs
+        ]
+        if like is not None and like.nodes_made == nodes_made and not self.may_have_hooks:
+            self.outline = like
+        else:
+            self.outline = self._survey(inputs, outputs, nodes_made)
+        for leaf in leaves if portable else ():  # The graph refers to its leaves.
+            leaf.data = leaf.new_empty(0)
+        return outputs
+
+    def _copies(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        tracked = [tensor.clone() for tensor in inputs]
+        self.entries: dict[int, Port] = {i: tracked[i].requires_grad_() for i in self.wrt}
+        return tracked, []
+
+    def _views(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors to run on, and the new leaves that point at the inputs' memory."""
         tracked, leaves = list(inputs), []
         for i in self.wrt:
             tensor = inputs[i]
@@ -64,98 +125,90 @@ class Graph:
                 leaves.append(tensor)
             # A node of its own makes this a partial derivative, even if inputs share a history.
             tracked[i] = tensor.view_as(tensor)
-        self._note_inputs(tracked, _edge)
-        saved = self._saved = SavedTensors(inputs) if portable else None
-        hooked = None if saving is Saving.SEARCHED else saved
-        hooks_before = autograd_api.hooks_made()
-        try:
-            with hooked.hooks(self._compiled) if hooked else contextlib.nullcontext():
-                outputs = run(tracked)
-        finally:
-            self._draws = randomness.take_latest()
-            if saved:
-                saved.inputs = None
-        self.may_have_hooks = autograd_api.hooks_made() != hooks_before
-        nodes = self._note_outputs(outputs)
-        if saved and saving is Saving.SEARCHED:
-            self.is_searchable = saved.take_over(nodes) and not self.opaque_nodes
-        elif saved and saving is Saving.SURVEYED:
-            self.is_searchable = not self.opaque_nodes and saved.are_all_in(nodes)
-        if saved:
-            # The graph refers to its leaves, which must not go on pointing at XLA's buffers.
-            for leaf in leaves:
-                leaf.data = leaf.new_empty(0)
-        return outputs
+        self.entries = {i: _edge(tracked[i]) for i in self.wrt}
+        return tracked, leaves
 
-    @classmethod
-    def between(
-        cls, wrt: Sequence[int], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> "Graph":
-        """The graph of a run that has been made already, on inputs that are torch's own."""
-        graph = cls(wrt)
-        graph._note_inputs(inputs, torch.autograd.graph.get_gradient_edge)
-        graph._note_outputs(outputs)
-        return graph
+    def _survey(self, inputs: Sequence[Tensor], outputs: list[Tensor], nodes_made: int) -> Outline:
+        nodes, tensors = self._nodes(), (*inputs, *outputs)
+        self.opaque_nodes = list(filter(linearity.is_opaque, nodes))
+        return Outline(
+            input_types={i: _type(inputs[i]) for i in self.wrt},
+            output_types=list(map(_type, outputs)),
+            has_path=tuple(port is not None for port in self.exits),
+            reaches_an_input=not nodes.isdisjoint(self.entry_nodes().values()),
+            node_count=len(nodes),
+            nodes_made=nodes_made,
+            is_small=len(tensors) <= _FEW_TENSORS and sum(map(_nbytes, tensors)) <= _SMALL_BYTES,
+        )
 
-    def _note_inputs(self, inputs: Sequence[Tensor], edge: Callable[[Tensor], Any]) -> None:
-        self.entries = {i: edge(inputs[i]) for i in self.wrt}
-        self._input_types = {i: _type(inputs[i]) for i in self.wrt}
+    def entry_nodes(self) -> dict[int, Any]:
+        return {i: _node(port) for i, port in self.entries.items()}
 
-    def _note_outputs(self, outputs: Sequence[Tensor]) -> set[Any]:
-        """Returns the graph's nodes."""
-        self.output_types = [_type(t) for t in outputs]
-        self.exits = [_edge(t.view_as(t)) if t.requires_grad else None for t in outputs]
-        nodes = self._nodes()
-        self.node_count = len(nodes)
-        self.opaque_nodes = list(filter(checks.is_opaque, nodes))
-        self.reaches_an_input = any(edge.node in nodes for edge in self.entries.values())
-        return nodes
+    def exit_nodes(self) -> list[Any]:
+        return [None if port is None else _node(port) for port in self.exits]
 
     def _nodes(self) -> set[Any]:
-        exits = (edge.node for edge in self.exits if edge is not None)
-        return checks.nodes_between(exits, (edge.node for edge in self.entries.values()))
+        return linearity.nodes_between(self.exit_nodes(), self.entry_nodes().values())
 
     @property
     def functions(self) -> list[Any]:
         """The nodes of `autograd.Function`s. Each is also its Function's `ctx`."""
         return list(filter(torch_api.is_python_node, self.opaque_nodes))
 
-    def nbytes(self, except_in: Sequence[Tensor]) -> int:
-        """What the graph keeps alive. The tensors `except_in` would live without it."""
-        assert self._saved is not None
-        objects = self.node_count * _NODE_BYTES + self._saved.count * _SAVED_TENSOR_BYTES
-        return _GRAPH_BYTES + objects + self._saved.nbytes(self.functions, except_in)
+    @property
+    def is_typical(self) -> bool:
+        """Whether this graph was measured, and its outline says all that there is to know of it."""
+        is_plain = not (self.opaque_nodes or self.may_have_hooks)
+        return is_plain and self._saved is not None and self.outline.reaches_an_input
 
-    @contextlib.contextmanager
-    def attached(self, inputs: Sequence[Tensor]) -> Iterator[None]:
-        """Lets the graph run backward, with `inputs` equal in value to those it recorded."""
-        if self._saved:
+    def measure(self, except_in: Sequence[Tensor]) -> None:
+        """Sets `outline.nbytes`. The tensors `except_in` would live without the graph."""
+        nbytes = _GRAPH_BYTES + self.outline.node_count * _NODE_BYTES
+        if self._saved is not None:
+            nbytes += self._saved.count * _SAVED_TENSOR_BYTES
+            nbytes += self._saved.nbytes(self.functions, except_in)
+        if self.outline.is_small and self.is_typical:  # The graphs after this one hold copies.
+            nbytes += sum(
+                map(_nbytes, (*self.outline.input_types.values(), *self.outline.output_types))
+            )
+        self.outline.nbytes = nbytes
+
+    def attached(self, inputs: Sequence[Tensor]) -> "Graph":
+        """A context in which the graph can run backward. `inputs` equal those that it recorded."""
+        if self._saved is not None:
             self._saved.inputs = inputs
-        try:
-            # torch's own backward threads would have neither our stream nor our thread's state.
-            with torch.autograd.set_multithreading_enabled(False), randomness.resumed(self._draws):
-                yield
-        finally:
-            if self._saved:
-                self._saved.inputs = None
+        return self
+
+    def __enter__(self) -> None:
+        # torch's own backward threads would have neither our stream nor our thread's state.
+        self._was_multithreaded = cuda_api.is_multithreading_enabled()
+        cuda_api.set_multithreading_enabled(False)
+        self._drawing = randomness.resumed(self._draws)
+        self._drawing.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._drawing.__exit__(*error)
+        cuda_api.set_multithreading_enabled(self._was_multithreaded)
+        if self._saved is not None:
+            self._saved.inputs = None
 
     def pull(
         self, outputs: Sequence[int], inputs: Sequence[int], create_graph: bool, reuse: bool
     ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """The map from cotangents of `outputs` to cotangents of `inputs`."""
         if create_graph and self.opaque_nodes:
-            self.adjoint(outputs, inputs, transposing=False, higher=True)  # For its checks.
+            self.adjoint(outputs, inputs, transposing=False, higher=True)  # For its linearity.
         exits = [self.exits[j] for j in outputs]
         entries = [self.entries[i] for i in inputs]
-        types = [self._input_types[i] for i in inputs]
+        types = [self.outline.input_types[i] for i in inputs]
 
         def apply(cotangents: Sequence[Tensor]) -> list[Tensor]:
             # A hand-written backward or a hook may well write to its cotangent, which is XLA's.
             if self.opaque_nodes or self.may_have_hooks:
                 cotangents = [t.clone() for t in cotangents]
-            seeds = [t.conj() for t in cotangents]
-            results = _grad(exits, entries, seeds, types, create_graph, reuse)
-            return [t.conj() for t in results]
+            return _conjugates(
+                _grad(exits, entries, _conjugates(cotangents), types, create_graph, reuse)
+            )
 
         return apply
 
@@ -169,14 +222,14 @@ class Graph:
         """
         probes, pulled = self.adjoint(outputs, inputs, transposing=True, higher=create_graph)
         if self.may_have_hooks:
-            checks.require_linear_hooks(
+            linearity.require_linear_hooks(
                 lambda seeds: self._backward(outputs, inputs, seeds, create_graph=False),
                 probes,
                 pulled,
                 self._traced,
             )
         roots = [t if t.requires_grad else None for t in pulled]
-        types = [self.output_types[j] for j in outputs]
+        types = [self.outline.output_types[j] for j in outputs]
         return lambda tangents: _grad(roots, probes, tangents, types, create_graph, reuse)
 
     def adjoint(
@@ -187,14 +240,14 @@ class Graph:
         # Any node can lose the graph, once an opaque one has handed it a sparse gradient.
         suspects = self._nodes() if self.opaque_nodes else ()
         on_constant = self.on_constant if higher else None
-        with checks.checked(suspects, transposing, on_constant, self._traced):
+        with linearity.checked(suspects, transposing, on_constant, self._traced):
             return probes, self._backward(outputs, inputs, probes, create_graph=True)
 
     def probes(self, outputs: Sequence[int]) -> list[Tensor]:
         """Arbitrary cotangents of `outputs`, which require a gradient."""
-        probes = [torch.ones(self.output_types[j][0], **self.output_types[j][1]) for j in outputs]
+        probes = [self.outline.output_types[j].filled(1) for j in outputs]
         if (self.opaque_nodes or self.may_have_hooks) and not self._traced:
-            probes = checks.irregular(probes)
+            probes = linearity.irregular(probes)
         return [t.requires_grad_() for t in probes]
 
     def _backward(
@@ -208,7 +261,7 @@ class Graph:
             [self.exits[j] for j in outputs],
             [self.entries[i] for i in inputs],
             [seed.clone() for seed in seeds],
-            [self._input_types[i] for i in inputs],
+            [self.outline.input_types[i] for i in inputs],
             create_graph,
             reuse=True,
         )
@@ -219,31 +272,38 @@ def _edge(view: Tensor) -> GradientEdge:
     return GradientEdge(view.grad_fn, 0)
 
 
-def _type(tensor: Tensor) -> tuple[torch.Size, dict[str, Any]]:
-    return tensor.shape, {"dtype": tensor.dtype, "device": tensor.device}
+def _node(port: Port) -> Any:
+    return (get_gradient_edge(port) if isinstance(port, Tensor) else port).node
+
+
+def _type(tensor: Tensor) -> TensorType:
+    return TensorType(tensor.shape, tensor.dtype, tensor.device)
+
+
+def _nbytes(like: Tensor | TensorType) -> int:
+    return like.shape.numel() * like.dtype.itemsize
+
+
+def _conjugates(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [t.conj() if t.is_complex() else t for t in tensors]
 
 
 def _grad(
     roots: Sequence[Any],
     targets: Sequence[Any],
     seeds: Sequence[Tensor],
-    types: Sequence[tuple[torch.Size, dict[str, Any]]],
+    types: Sequence[TensorType],
     create_graph: bool,
     reuse: bool,
 ) -> list[Tensor]:
     """`torch.autograd.grad`, where a root may be None, giving dense results of the `types`."""
-    pairs = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root is not None]
-    results: Sequence[Tensor | None] = [None] * len(targets)
-    if pairs:
-        results = torch.autograd.grad(
-            [root for root, _ in pairs],
-            targets,
-            [seed for _, seed in pairs],
-            retain_graph=reuse or create_graph,
-            create_graph=create_graph,
-            allow_unused=True,
-        )
+    live = [k for k, root in enumerate(roots) if root is not None]
+    if not live:
+        return [wanted.filled(0) for wanted in types]
+    if len(live) < len(roots):
+        roots, seeds = [roots[k] for k in live], [seeds[k] for k in live]
+    results = autograd_api.gradients(roots, seeds, targets, reuse or create_graph, create_graph)
     return [
-        torch.zeros(shape, **rest) if t is None else t.to_dense() if t.is_sparse else t
-        for t, (shape, rest) in zip(results, types, strict=True)
+        types[k].filled(0) if t is None else t.to_dense() if t.is_sparse else t
+        for k, t in enumerate(results)
     ]

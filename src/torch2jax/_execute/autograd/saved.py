@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from ..._base.subclasses import plain_parts, recipe_for, wrapped_tensors
-from ..._compat import autograd_api, torch_api
+from ..._compat import torch_api
 from . import memory
 
 
@@ -58,36 +58,6 @@ class SavedTensors:
     def hooks(self, compiled: bool) -> saved_tensors_hooks:
         pack = torch.compiler.disable(self.pack) if compiled else self.pack
         return saved_tensors_hooks(pack, self.unpack)
-
-    def are_all_in(self, nodes: Iterable[Any]) -> bool:
-        """After a run under the `hooks`: whether `take_over` would have found all that they did."""
-        handles = autograd_api.saved_by(nodes)
-        if handles is None or any(type(handle.data) is _Wrapper for handle in handles):
-            return False
-        used = [handle for handle in handles if handle.data is not None]
-        return len(used) == self.count and all(h.unpack_hook == self.unpack for h in used)
-
-    def take_over(self, nodes: Iterable[Any]) -> bool:
-        """In place of the `hooks`, after the run: gives hooks to the tensors that lie in inputs.
-
-        Python that runs between large operators finds the processor's caches cold, so this is
-        several times faster. Returns False if the nodes may have saved more. That is safe, since an
-        input that is still held after a call is given memory of its own.
-        """
-        handles = autograd_api.saved_by(nodes)
-        is_complete = handles is not None
-        for handle in handles or ():
-            tensor = handle.data
-            if handle.unpack_hook is not None:  # The function has hooks of its own.
-                is_complete = False
-            elif tensor is None:
-                continue
-            elif torch_api.storage_id(tensor) in self._indices:
-                handle.register_hooks(self.pack, self.unpack)
-            elif (storage := torch_api.storage_of(tensor)) is not None:
-                self.count += 1
-                self._storages.append(weakref.ref(storage))
-        return is_complete
 
     def pack(self, t: Tensor) -> Any:
         if type(t) is not Tensor and any(

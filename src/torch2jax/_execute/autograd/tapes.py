@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..._devices.placement import CPU
 from ..._program.program import TICKET_WORDS
-from ..statistics import Recomputation
+from ..log import Recomputation
 from . import memory
 
 BUDGET_VARIABLE = "TORCH2JAX_TAPE_BYTES"

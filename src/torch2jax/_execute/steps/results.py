@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import trees
-from .._base.dtypes import held_as
-from .._base.options import LEADING_AXIS_METHODS
-from .._program.operand import ROWS
-from .._program.signature import Signature
-from ..errors import ContractError
+from ..._base import trees
+from ..._base.dtypes import held_as
+from ..._base.options import LEADING_AXIS_METHODS
+from ..._compat import torch_api
+from ..._program.operand import ROWS
+from ..._program.signature import Signature
+from ...errors import ContractError
+
+_PAD = (
+    "Under jit, vmap and other transformations, a shape must not depend on the data. Pad the "
+    "result to a fixed capacity, and return the true count beside it, so that an overflow can be "
+    "seen. If your data always gives one shape, pass examples like it."
+)
 
 
 def flatten_result(signature: Signature, result: Any, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -53,15 +60,28 @@ def _with_scalars_in_rows(
     return results
 
 
-def check_result(signature: Signature, index: int, tensor: Tensor, shape: tuple[int, ...]) -> None:
+def check_result(
+    signature: Signature,
+    index: int,
+    tensor: Tensor,
+    shape: tuple[int, ...],
+    every_result: Sequence[Tensor] | None = None,
+) -> None:
+    """Raises unless `tensor` has the `shape`, and the dtype of the result at `index`.
+
+    An error about the shape carries copies of `every_result`, as its attribute `results`. An eager
+    call can return those, without running the function again.
+    """
     dtype = signature.results[index].dtype
     if tensor.shape != shape:
-        remedy = "correct output_shapes" if signature.declared else "pass examples like your data"
-        raise ContractError(
+        remedy = "Correct output_shapes." if signature.declared else _PAD
+        error: Any = ContractError(
             f"{signature.result_label(index)} has shape {tuple(tensor.shape)}, but "
-            f"{_source(signature)} shape {shape}. JAX needs shapes that do not depend on the data: "
-            f"pad the result to a fixed size, or {remedy}."
+            f"{_source(signature)} shape {shape}. {remedy}"
         )
+        if every_result is not None and all(torch_api.unwrapped(t) is t for t in every_result):
+            error.results = [t.detach().to_dense().to("cpu", copy=True) for t in every_result]
+        raise error
     if held_as(tensor.dtype, signature.inputs.x64) != dtype:
         remedy = ", or give output_shapes a jax.ShapeDtypeStruct" if signature.declared else ""
         raise ContractError(

@@ -1,4 +1,4 @@
-"""Running the function again: whether that is harmless, and what the user is told of it."""
+"""Running the function a second time for one call: when that is safe, and what cures a failure."""
 
 import sys
 from typing import Any
@@ -10,55 +10,52 @@ from .._observe.learned import learned
 from .._program.signature import Signature
 from .._program.task import Task
 from ..errors import PerformanceWarning
-from . import call_log
+from . import log
 from .autograd import tapes
-from .statistics import Recomputation, of_task
+from .interrupts import interrupt_in
 
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
-def is_repeatable(signature: Signature) -> bool:
-    """Whether the function has no side effect, as far as it was declared or seen."""
-    known = learned[signature]
-    has_effect = signature.function.options.has_side_effect or known.policy.remembers
-    return not (has_effect or known.policy.carries_state)
+def may_repeat(signature: Signature, updates_operands: bool = False) -> bool:
+    """Whether one more run would go unnoticed, as far as the user has said and runs have shown.
+
+    `updates_operands` says that the run writes to XLA's buffers, so a repeat would write twice.
+    """
+    known, function = learned[signature], signature.function
+    # After one call, a change to the closure may be a cache or may be state. `wrap_module` undoes
+    # such a change, and for other functions only the next call tells which of the two it is.
+    is_undecided = known.observe_next_call and function.module is None
+    has_state = known.policy.remembers or known.policy.carries_state or is_undecided
+    return not (function.options.has_side_effect or has_state or updates_operands)
 
 
 class Attempt:
-    """A block that a slower way can stand in for. It swallows an error, and keeps what it was.
+    """A block that a slower method can stand in for. The block's error is noted and swallowed.
 
-    The error itself is let go, since its frames hold tensors. One that Ctrl-C caused, by leaving
-    some cleanup half done, is not swallowed.
+    The error object is let go, since its frames hold tensors. An error that Ctrl-C caused, by
+    leaving some cleanup half done, is not swallowed.
     """
 
     kind: type[BaseException] | None = None
     text = ""
 
     def __enter__(self) -> "Attempt":
-        self._callers = sys.exception()
+        self._callers_error = sys.exception()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or interrupt_in(error, self._callers_error):
             return False
-        cause: BaseException | None = error
-        while cause is not None and cause is not self._callers:
-            if isinstance(cause, KeyboardInterrupt):
-                return False
-            cause = cause.__context__
         self.kind, self.text = kind, str(error)
         return True
 
-    @property
-    def ran_out_of_memory(self) -> bool:
-        return self.kind is not None and issubclass(self.kind, OUT_OF_MEMORY)
 
-
-def note_recomputation(task: Task, cause: Recomputation) -> None:
-    of_task[task].recomputations[cause] += 1
-    call_log.note_recomputation(cause)
+def note_recomputation(task: Task, totals: log.TaskLog, cause: log.Recomputation) -> None:
+    """A derivative has no graph from its forward call, and is about to run the function again."""
+    log.note_recomputation(totals, cause)
     learned[task.signature].note_recomputation()
-    if cause is Recomputation.EVICTED:
+    if cause is log.Recomputation.EVICTED:
         function = task.signature.function
         message = (
             f"{function.name} runs its forward pass again for its derivative, because "
@@ -75,7 +72,7 @@ def make_room(task: Task, queue: tapes.Queue, error: BaseException) -> bool:
         return False
     dropped = f"torch2jax dropped {freed / 2**20:,.1f} MiB of graphs that awaited a backward pass"
     remedy = f"Set {tapes.BUDGET_VARIABLE} to fewer bytes, or use jax.checkpoint."
-    if task.aliases or not is_repeatable(task.signature):  # It may have updated an operand already.
+    if not may_repeat(task.signature, bool(task.aliases)):
         error.add_note(f"{dropped}, but did not repeat a call that has side effects. {remedy}")
         return False
     message = (

@@ -18,8 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._compat import autograd_api, torch_api
 from ..._modes.randomness import TransparentMode
+from ..autograd.graph import Graph
 from .dataflow import is_inexact, memory_of, takes_only_a_type, tensors_in
-from .graph import Graph
 
 # The derivative of their results is zero wherever it exists, so those do count as constants.
 _STEPS = frozenset(
@@ -30,7 +30,7 @@ _STEPS = frozenset(
 )
 
 
-class Watch(TransparentMode):
+class HiddenValues(TransparentMode):
     """Enter it around the forward pass, and then call `faulty_backward`."""
 
     def __init__(self, operands: Sequence[Tensor], uses_numpy: bool) -> None:

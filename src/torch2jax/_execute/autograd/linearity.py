@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._compat import autograd_api, torch_api
 from ...errors import MissingDerivative
-from . import dataflow
+from ..checks import dataflow
 
 Gradients = Sequence[Tensor | None]
 TRACED_LINEARITY = "A backward pass must be linear."  # The message that marks the traced check.

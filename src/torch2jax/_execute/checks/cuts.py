@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._compat import autograd_api, torch_api
+from ..autograd.graph import Graph
 from .dataflow import is_inexact, memory_of, takes_only_a_type, tensors_in
-from .graph import Graph
 
 
 class Way(enum.Enum):
@@ -82,9 +82,9 @@ class Findings(NamedTuple):
 
 def paths_in(graph: Graph) -> list[int]:
     """For each output, the inputs from which the graph has a path to it."""
-    reached: dict[Any, int] = {edge.node: 1 << i for i, edge in graph.entries.items()}
+    reached: dict[Any, int] = {node: 1 << i for i, node in graph.entry_nodes().items()}
     reached[None] = 0
-    exits = [None if edge is None else edge.node for edge in graph.exits]
+    exits = graph.exit_nodes()
     pending: list[Any] = list(exits)
     while pending:
         node = pending.pop()
@@ -100,7 +100,7 @@ def paths_in(graph: Graph) -> list[int]:
     return [reached[node] for node in exits]
 
 
-class Watch(TorchFunctionMode):
+class ValueFlow(TorchFunctionMode):
     """Enter it around the forward pass, and then call `findings`.
 
     Unlike a dispatch mode, a function mode leaves torch's choice of kernels as it is, so the run

@@ -8,26 +8,26 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._base.side_table import SideTable
-from .._base.warn import warn_once
-from .._compat import torch_api
-from .._program.operand import Role
-from .._program.signature import Signature
-from ..errors import StateWarning
+from ..._base.side_table import SideTable
+from ..._base.warn import warn_once
+from ..._compat import torch_api
+from ..._program.operand import Role
+from ..._program.signature import Signature
+from ...errors import StateWarning
 
 
 class Buffers:
-    """Those of a signature's latest differentiated call. Only its graph keeps them alive."""
+    """The buffers of a signature's latest differentiated call. Only its graph keeps them alive."""
 
     def __init__(self, signature: Signature) -> None:
         self._inputs, module = signature.inputs, signature.function.module
         frozen, state = module.frozen if module else (), self._inputs.indices(Role.STATE)
-        self._indices = [i for i in state if self._inputs.operands[i].key not in frozen]
+        self.indices = [i for i in state if self._inputs.operands[i].key not in frozen]
         self._unwritten: list[tuple[int, weakref.ref]] = []
 
     def after_forward(self, arguments: Sequence[Tensor]) -> None:
         """A checkpoint repeats the forward pass's own writes, so those buffers are left out."""
-        unwritten = (i for i in self._indices if not torch_api.version(arguments[i]))
+        unwritten = (i for i in self.indices if not torch_api.version(arguments[i]))
         self._unwritten = [(i, weakref.ref(arguments[i])) for i in unwritten]
 
     def after_backward(self) -> None:
@@ -42,4 +42,9 @@ class Buffers:
                 warn_once(function, message, StateWarning, topic="backward")
 
 
-buffers: SideTable[Buffers] = SideTable("buffers", Buffers)
+_buffers: SideTable[Buffers] = SideTable("buffers", Buffers)
+
+
+def buffers_of(signature: Signature) -> Buffers | None:
+    """None for a function that has no buffers to watch."""
+    return _buffers[signature] if _buffers[signature].indices else None

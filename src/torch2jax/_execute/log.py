@@ -1,0 +1,119 @@
+"""Records how calls have run, for `explain`. Nothing reads this to choose how a call runs.
+
+XLA's threads write here without a lock, so a count may fall short when calls overlap.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import enum
+import threading
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from .. import _core
+from .._base.side_table import SideTable
+from .._program.task import Task
+
+
+class Method(enum.Enum):
+    """How a `vmap` ran."""
+
+    VECTORISED = "vectorised by torch.vmap"
+    FOLDED = "folded into the rows that batch_axes names"
+    LEADING_AXES = "passed to the function as leading axes"
+    LOOPED = "looped"
+
+
+class Mapping(NamedTuple):
+    method: Method
+    reason: str = ""  # Why it looped, as a clause: "it draws random numbers".
+    remedy: str = ""  # A sentence, if anything would help.
+
+
+class Recomputation(enum.Enum):
+    """Why a derivative ran the forward pass again."""
+
+    EVICTED = "its graph did not fit in the budget for waiting graphs"
+    OUT_OF_MEMORY = "its graph was dropped when torch ran out of memory"
+    SWITCHED_OFF = "TORCH2JAX_TAPE_BYTES is 0"
+    GONE = "its graph had been used already, as when a pullback is called twice"
+    REARRANGED = "the rows were rearranged after the forward pass"
+    NOT_KEPT = "the function uses torch.func, whose graphs cannot be kept"
+    OTHER_BATCH = "each row needs a graph of its own, as for per-example gradients"
+    HIGHER_ORDER = "forward mode, Jacobians and higher orders need a graph of another kind"
+
+
+class TaskLog:
+    """The totals for one task, on all devices."""
+
+    def __init__(self) -> None:
+        self.graphs_kept = 0
+        self.bytes_kept = 0  # By the latest of those graphs, for its backward pass.
+        self.recomputations: collections.Counter[Recomputation] = collections.Counter()
+        # How each `vmap` last ran, by the order of the derivative whose vectors it maps over.
+        # Order 0 is for the rows of the function itself.
+        self.mappings: dict[int, Mapping] = {}
+
+
+task_logs: SideTable[dict[Task, TaskLog]] = SideTable("logs", lambda _: {})  # By signature.
+
+
+def log_of(task: Task) -> TaskLog:
+    return task_logs[task.signature].setdefault(task, TaskLog())
+
+
+def mappings_of(task: Task) -> dict[str, Mapping]:
+    """How the task's `vmap`s last ran: over "rows" of the function, and over "vectors"."""
+    found: dict[str, Mapping] = {}
+    for order, mapping in log_of(task).mappings.items():
+        what = "vectors" if order else "rows"
+        if what not in found or mapping.method is Method.LOOPED:
+            found[what] = mapping
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class LoggedCall:
+    task: Task
+    device: torch.device
+    seconds: float  # On the host.
+    took_lock: bool
+    was_observed: bool
+    recomputations: list[Recomputation]
+
+
+_thread = threading.local()
+open_logs: list[list[LoggedCall]] = []  # While there is one, every call goes through its runner.
+
+
+@contextlib.contextmanager
+def logging() -> Iterator[list[LoggedCall]]:
+    """Collects every call that XLA makes inside the block, on any thread."""
+    calls: list[LoggedCall] = []
+    open_logs.append(calls)
+    try:
+        _core.clear_fast_paths()
+        yield calls
+    finally:
+        open_logs[:] = [other for other in open_logs if other is not calls]
+
+
+@contextlib.contextmanager
+def entry(task: Task, device: torch.device, took_lock: bool, was_observed: bool) -> Iterator[None]:
+    """Adds the call that is made inside the block to the open logs."""
+    _thread.causes, start = list[Recomputation](), time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds, causes = time.perf_counter() - start, vars(_thread).pop("causes")
+        for calls in open_logs:
+            calls.append(LoggedCall(task, device, seconds, took_lock, was_observed, causes))
+
+
+def note_recomputation(totals: TaskLog, cause: Recomputation) -> None:
+    totals.recomputations[cause] += 1
+    getattr(_thread, "causes", []).append(cause)

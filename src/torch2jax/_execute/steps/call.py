@@ -1,0 +1,197 @@
+"""The step that runs the user's function. Every program has exactly one, at its centre."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.dtypes import is_inexact
+from ..._compat import torch_api
+from ..._devices import routing
+from ..._modes import higher_order, locks, randomness
+from ..._observe.learned import learned
+from ..._program.policy import Policy
+from ..._program.signature import Inputs, Signature
+from ...errors import MissingDerivative
+from ..checks import late_writes
+from ..context import RunContext
+from ..observed import REPEAT, run_observed
+from .results import check_result, flatten_result
+
+Mode = Callable[[], contextlib.AbstractContextManager]
+
+
+class CallStep:
+    """Prepares the arguments, calls the function under its modes, and checks the results."""
+
+    def __init__(self, signature: Signature, context: RunContext, is_last: bool = False) -> None:
+        """`is_last` says that the results go straight to the runner, which checks them itself."""
+        self._signature, self._context, self._is_last = signature, context, is_last
+        self._inputs = inputs = signature.inputs
+        self._known = known = learned[signature]
+        self._policy = policy = known.policy
+        self._copied, self._count = known.copied_inputs, len(inputs.arguments)
+        self._marks = bool(inputs.parameters) and policy.parameters_require_grad
+        self._prepares = bool(inputs.casts or self._copied or self._marks)
+        self._observes = policy.observe and not context.traced
+        # A custom operator or a backward pass may draw where the trial run could not see it.
+        may_draw = policy.may_draw or inputs.is_seeded or context.passes > 0
+        self._has_generators = may_draw and not context.traced
+        self._buffers = late_writes.buffers_of(signature) if context.passes else None
+        self._is_one_tensor = signature.result_structure is None and not signature.scalars
+        self._may_move = torch.backends.cuda.is_built()  # Otherwise there is only one device.
+        self._call = context.call or inputs.call
+        for mode in _modes(signature, policy, context):
+            self._call = functools.partial(_call_under, mode, self._call)
+        self._successor: CallStep | None = None
+
+    def run(
+        self,
+        operands: Sequence[Tensor],
+        writable: frozenset[int] = frozenset(),
+        leading: tuple[int, ...] = (),
+    ) -> list[Tensor]:
+        """The results, dense and on the context's device.
+
+        XLA lets the function write to the operands in `writable`. `leading` is the shape of the
+        axes that a `vmap_method` has put in front of every operand and result.
+        """
+        if self._known.policy is not self._policy:
+            # An observed run has just decided the policy, as the first row of a loop can.
+            self._successor = self._successor or CallStep(self._signature, self._context)
+            return self._successor.run(operands, writable, leading)
+        arguments = operands[: self._count]
+        if self._prepares:
+            arguments = self._prepared(list(arguments), writable)
+        if self._observes:
+            result = run_observed(
+                self._signature, list(arguments), self._seed(operands), self._context
+            )
+            if result is REPEAT:
+                return self.run(operands, writable, leading)
+        elif self._has_generators:
+            seed, context = self._seed(operands), self._context
+            generators = randomness.CallGenerators(
+                self._inputs, self._policy, seed, context.passes > 0
+            )
+            with generators.active(context.device):
+                result = self._call(*arguments)
+        else:
+            result = self._call(*arguments)
+        if self._buffers is not None:
+            self._buffers.after_forward(arguments)
+
+        if self._is_one_tensor and type(result) is Tensor:
+            results = [result]
+        else:
+            results = flatten_result(self._signature, result, arguments)
+        return results if self._is_last else self._checked(results, operands, leading)
+
+    def _seed(self, operands: Sequence[Tensor]) -> Tensor | None:
+        return None if self._inputs.seed_index is None else operands[self._inputs.seed_index]
+
+    def _prepared(self, tensors: list[Tensor], writable: frozenset[int]) -> list[Tensor]:
+        """The arguments: cast, and copied where the function may not use XLA's own memory."""
+        for i in self._inputs.casts:
+            tensors[i] = tensors[i].to(self._inputs.arguments[i].torch_dtype)
+        for i in self._copied:
+            if i in writable and self._policy.write_in_place:
+                # `.data` has the same memory, but a write to it does not count as a stray one.
+                tensors[i] = tensors[i].data
+            else:
+                tensors[i] = tensors[i].clone()
+        if self._marks:
+            mark_parameters(self._inputs, tensors)
+        return tensors
+
+    def _checked(
+        self, results: list[Tensor], operands: Sequence[Tensor], leading: tuple[int, ...]
+    ) -> list[Tensor]:
+        rows, device = self._inputs.local_rows(operands, len(leading)), self._context.device
+        for i, wanted in enumerate(self._signature.results):
+            tensor, shape = (
+                results[i],
+                leading + (wanted.local_shape(rows) if rows else wanted.shape),
+            )
+            if tensor.shape != shape or tensor.dtype is not wanted.dtype:
+                check_result(
+                    self._signature, i, tensor, shape, None if self._context.traced else results
+                )
+                # Integers stay wide here. The runner narrows them, and checks that they fit.
+                tensor = tensor.to(wanted.dtype) if is_inexact(wanted.dtype) else tensor
+            if tensor.layout is not torch.strided:
+                tensor = tensor.to_dense()
+            results[i] = tensor.to(device) if self._may_move and tensor.device != device else tensor
+        return results
+
+
+def mark_parameters(inputs: Inputs, tensors: list[Tensor]) -> None:
+    """Makes a module's `params` require a gradient, as they do in torch, for code that asks."""
+    for i in inputs.parameters:
+        is_mapped = torch_api.unwrapped(tensors[i]) is not tensors[i]
+        if not (tensors[i].requires_grad or is_mapped):
+            # Unlike `detach`, a view keeps a forward-mode tangent.
+            tensors[i] = tensors[i].view_as(tensors[i]).requires_grad_()
+
+
+def is_routed(signature: Signature, policy: Policy, context: RunContext) -> bool:
+    """Whether the function closes over tensors that need replicas on the context's device."""
+    return not context.traced and routing.is_needed(signature.function, policy, context.device)
+
+
+def _call_under(mode: Mode, call: Callable[..., Any], *arguments: Tensor) -> Any:
+    with mode():
+        return call(*arguments)
+
+
+def _modes(signature: Signature, policy: Policy, context: RunContext) -> Iterator[Mode]:
+    """What the function must run under, innermost first."""
+    is_higher_order, routed = context.passes > 1, is_routed(signature, policy, context)
+    if routed:
+        yield functools.partial(routing.forward, signature.function, policy, context.device)
+    if policy.no_grad and not context.passes:
+        yield _WithoutGrad
+    if is_higher_order:
+        yield higher_order.active
+    elif policy.has_attention and context.vectorised and context.device.type == "cpu":
+        yield functools.partial(higher_order.active, only_attention=True)
+    # torch cannot run compiled code for a second backward pass, under torch.vmap, or under a mode.
+    if policy.compiled and (is_higher_order or context.vectorised or routed or context.traced):
+        if policy.needs_key and is_higher_order and not context.traced:
+            raise MissingDerivative(
+                "torch.compile gives only a first reverse-mode derivative, and uncompiled code "
+                "would draw other random numbers. Leave this function uncompiled."
+            )
+        yield locks.uncompiled
+
+
+class _WithoutGrad:
+    """`torch.no_grad`, at a quarter of the cost, for a step that starts with autograd on."""
+
+    def __enter__(self) -> None:
+        torch_api.set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch_api.set_grad_enabled(True)
+
+
+@contextlib.contextmanager
+def like_forward(signature: Signature, context: RunContext, higher: bool) -> Iterator[None]:
+    """The modes for a backward pass.
+
+    A hand-written backward, or a checkpoint's recomputation, runs the user's code, and must find
+    the kernels and the devices that the forward pass had. `higher` says that the forward pass was
+    made for more than one backward pass.
+    """
+    policy = learned[signature].policy
+    with contextlib.ExitStack() as modes:
+        if higher:
+            modes.enter_context(higher_order.active())
+        if higher and policy.compiled:
+            modes.enter_context(locks.uncompiled())
+        if is_routed(signature, policy, context):
+            modes.enter_context(routing.backward(signature.function, policy, context.device))
+        yield
