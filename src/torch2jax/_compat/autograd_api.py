@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import vmap as _vmap
 from torch.utils.hooks import RemovableHandle
 
-_C: Any = torch._C
-_run_backward = torch.autograd.Variable._execution_engine.run_backward
+from . import private
+
+_C = private.module("torch._C")
+_vmap = private.module("torch._functorch.vmap")
+_run_backward = private.find("torch.autograd.Variable._execution_engine").run_backward
 
 # Goes up by one for each autograd node that this thread makes.
 nodes_made: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -50,7 +52,7 @@ def in_function_forward() -> bool:
 
 def is_fresh_leaf(tensor: Tensor) -> bool:
     """Whether a graph starts at `tensor`. A view made under `no_grad` only looks as if one did."""
-    return tensor.requires_grad and not tensor._is_view() and tensor.is_leaf
+    return tensor.requires_grad and tensor._base is None and tensor.is_leaf
 
 
 def is_mapped(tensor: Tensor) -> bool:
