@@ -89,6 +89,16 @@ def warn_if_narrowed(weights: Weights) -> None:
         )
 
 
+def warn_if_complex(params: Weights) -> None:
+    if found := [key for key, tensor in params.items() if tensor.is_complex()]:
+        warnings.warn(
+            f"{found[0]!r} is complex, and JAX's gradient of a complex weight is the conjugate of "
+            "torch's. Apply grads = jax.tree.map(jnp.conj, grads) before the optimizer, or "
+            "training will move the imaginary parts uphill.",
+            stacklevel=3,
+        )
+
+
 def write_back(module: Module, params: Arrays, state: Arrays | None = None) -> None:
     """Copies `params` and `state` into the module's own tensors, in place.
 

@@ -16,7 +16,7 @@ from .scan import ScannedApply
 from .skeleton import Skeleton
 from .stacks import Layers
 from .ties import find_ties, warn_of_lost_tie
-from .weights import split_weights, warn_if_narrowed
+from .weights import split_weights, warn_if_complex, warn_if_narrowed
 
 
 def wrap_module(
@@ -73,6 +73,7 @@ def wrap_module(
         else:
             frozen_ties.append(tie)
     warn_if_narrowed(params | state)
+    warn_if_complex(params)
     if hooked := [key for key, tensor in params.items() if torch_api.has_gradient_hooks(tensor)]:
         warnings.warn(
             f"{hooked[0]!r} has a gradient hook, which does not apply to JAX's copy of it. Do the "
