@@ -39,7 +39,7 @@ def test_a_result_that_was_empty_when_traced_is_still_checked(shapes):
     f = torch2jax(lambda x: x[x > 1000], output_shapes=shapes)
     total = jax.jit(jax.value_and_grad(lambda x: f(x).sum() + x.sum()))
     assert total(X)[0] == X.sum() and f(X).shape == (0,)
-    for g in (f, jax.jit(lambda x: f(x).sum()), total):
+    for g in (jax.jit(f) if shapes is None else f, jax.jit(lambda x: f(x).sum()), total):
         with pytest.raises(XLA_ERRORS, match=r"has shape \(5,\)"):
             jax.block_until_ready(g(1000 * X))
 

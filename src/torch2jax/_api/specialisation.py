@@ -21,6 +21,7 @@ from .._trial.inference import infer
 from .._trial.operands import describe_inputs, rows_axes
 from ..errors import PerformanceWarning
 from .staged import Staged
+from .varying_shapes import needs_trial_each_time
 
 # Once this many trials in a row have found the same types, they are taken to be settled.
 _TRIALS_OF_STATE = 3
@@ -36,8 +37,12 @@ class Specialisation:
         arrays: Sequence[Any],
         key: Any,
         earlier: "Specialisation | None" = None,
+        shapes: Sequence[tuple[int, ...]] | None = None,
     ) -> None:
-        """`earlier` was made for the same kind of arguments, and has become stale."""
+        """`earlier` was made for the same kind of arguments, and has become stale.
+
+        `shapes` are those of the results, if a call with these arrays has shown them.
+        """
         avals = [jax.typeof(array) for array in arrays]
         rows = rows_axes(function, structure, avals)
         mesh = undeclared_mesh(function, avals)
@@ -49,7 +54,7 @@ class Specialisation:
         reusable = earlier.signature if earlier and not may_fuse else None
         # A fused call does not validate a distribution's arguments, so its trial needs no data.
         with torch_fx.distributions_unvalidated() if function.options.fuse else nullcontext():
-            signature = infer(inputs, examples, arrays, layout, reusable)
+            signature = infer(inputs, examples, arrays, layout, reusable, shapes)
         self.signature: Signature = signature
         self._learned = learned[signature]
         if earlier is not None and signature is reusable:
@@ -90,5 +95,7 @@ class Specialisation:
             return True
         if known.observations is not None and known.observations.not_undone:
             return False  # Each further trial would leave a trace too.
+        if needs_trial_each_time(self.signature):
+            return True
         # A function that carries state may change its own shapes, as one that grows a cache does.
         return known.policy.carries_state and self._trials < _TRIALS_OF_STATE and jax_api.is_eager()

@@ -21,6 +21,7 @@ from .._execute import failures
 from .._primitive import startup, unclaimed
 from .._program.function import Function
 from .._trial.examples import Example
+from . import symbolic_rows, varying_shapes
 from .specialisation import Specialisation
 from .updated_arguments import note_use, with_stand_ins
 
@@ -101,11 +102,11 @@ class Wrapped:
             jax_api.x64_enabled(),
         )
         specialisation = self._specialisations.get(identity)
+        if specialisation is None and symbolic_rows.applies(self._function, structure, avals):
+            specialise = functools.partial(self._specialise, (identity, "one row"), structure)
+            return symbolic_rows.call_by_rows(self._function, structure, arrays, key, specialise)
         if specialisation is None or specialisation.is_stale():
-            made = Specialisation(
-                self._function, self._examples, structure, arrays, key, specialisation
-            )
-            specialisation = self._remember(identity, made)
+            specialisation = self._specialise(identity, structure, arrays, key)
         if specialisation.updated_statics and not jax_api.is_eager():
             replaced = with_stand_ins(args, kwargs, specialisation.updated_statics)
             if replaced is not None:
@@ -120,7 +121,24 @@ class Wrapped:
             own = failures.original(error)
             if own is None:
                 raise
-            raise own from own.__cause__
+            results = varying_shapes.take_results(own, specialisation.signature, operands)
+            if results is None:
+                raise own from own.__cause__
+        else:
+            return specialisation.staged.result(outputs, arrays)
+
+        # The results have other shapes than last time. See `varying_shapes.py`.
+        if jax_api.outermost_trace() is None:
+            outputs = varying_shapes.as_arrays(results, specialisation.signature, operands)
+        elif varying_shapes.may_run_again(specialisation.signature):
+            shapes = tuple(tuple(tensor.shape) for tensor in results)
+            resized = self._specialisations.get((identity, shapes))
+            if resized is None or resized.is_stale():
+                resized = self._specialise((identity, shapes), structure, arrays, key, shapes)
+            specialisation, outputs = resized, resized.staged.run(*operands)
+        else:
+            own.add_note("To differentiate it, torch2jax would have to repeat its side effects.")
+            raise own from None
         return specialisation.staged.result(outputs, arrays)
 
     def _like_example(self, position: int, value: Any) -> Any:
@@ -156,7 +174,13 @@ class Wrapped:
                 label = f"{self._function.name}: {self._function.argument_label(path)}"
                 narrowed(to_tensor(array), shared_dtype(aval.dtype, label), label)
 
-    def _remember(self, identity: Any, specialisation: Specialisation) -> Specialisation:
+    def _specialise(
+        self, identity: Any, structure: trees.Branch, arrays: Any, key: Any, shapes: Any = None
+    ) -> Specialisation:
+        earlier = self._specialisations.get(identity)
+        specialisation = Specialisation(
+            self._function, self._examples, structure, arrays, key, earlier, shapes
+        )
         with self._mutex:
             if len(self._specialisations) >= _MAX_SPECIALISATIONS:
                 del self._specialisations[next(iter(self._specialisations))]

@@ -1,5 +1,6 @@
 """Completes a `Signature`, by finding out what the function returns for its inputs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from .._program.mesh_layout import MeshLayout
 from .._program.signature import Inputs, Signature
 from .declared import declared_results
 from .examples import Example
-from .results import make_signature
+from .results import make_signature, with_result_shapes
 from .run import run_trial
 from .values import known_values
 
@@ -28,11 +29,15 @@ def infer(
     values: Sequence[Any],
     layout: MeshLayout | None,
     earlier: Signature | None = None,
+    shapes: Sequence[tuple[int, ...]] | None = None,
 ) -> Signature:
     """`values` are the call's own arrays, which may be tracers.
 
     `earlier` was found for the same inputs, before the closure changed. If its types still hold, it
     is returned, with the new observations, so that nothing has to be compiled again.
+
+    `shapes` are those of the results of a real call with these values. They overrule the trial's,
+    whose random numbers are not the call's.
     """
     function = inputs.function
     found = declared_results(inputs, examples, list(map(jax.typeof, values)), layout)
@@ -48,8 +53,11 @@ def infer(
             )
         if found is None:
             device = trial_device(values, tensors)
-            found = run_trial(subject, device, lambda: known_values(inputs, values, examples))
+            known = functools.partial(known_values, inputs, values, examples)
+            found = run_trial(subject, device, known, examples)
         signature = make_signature(inputs, found, subject.closure, is_split=layout is not None)
+        if shapes is not None:
+            signature = with_result_shapes(signature, shapes)
         if earlier is not None and earlier.has_types_of(signature):
             signature = earlier
         learned[signature].record(found.observations, subject, found.own_places)

@@ -114,7 +114,8 @@ def _require_plain_array(aval: Any, label: str) -> None:
     if not all(type(size) is int for size in aval.shape):
         raise TypeError(
             f"{label} has the symbolic shape {aval.shape}, but torch code is traced for one shape "
-            "at a time. Export the program once for each shape."
+            "at a time. Export the program once for each shape. With fuse='strict', an axis that "
+            "batch_axes names or that jax.vmap maps may be symbolic."
         )
 
 

@@ -1,6 +1,8 @@
 """Makes a `Signature` of what a function was found to return."""
 
+import dataclasses
 import hashlib
+from collections.abc import Sequence
 
 import torch
 
@@ -74,6 +76,13 @@ def make_signature(
         scalars=tuple(scalars),
         synchronised_by=synchronised_by,
     )
+
+
+def with_result_shapes(signature: Signature, shapes: Sequence[tuple[int, ...]]) -> Signature:
+    pairs = zip(shapes, signature.results, strict=True)
+    results = tuple(ArrayType.of(shape, old.dtype) for shape, old in pairs)
+    digest = hashlib.sha256(repr((signature.digest, results)).encode()).hexdigest()
+    return dataclasses.replace(signature, results=results, digest=digest)
 
 
 def _check_scalar(label: str, dtype: torch.dtype, how: str) -> None:

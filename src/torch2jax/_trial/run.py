@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,49 +15,30 @@ from .._compat import fake_tensors
 from .._compat.fake_tensors import FakeRunner
 from .._execute import failures
 from .._observe.isolation import Subject
-from .._program.function import Function
+from .._program.signature import Inputs
 from ..errors import ContractError
-from . import shard_rows, values
+from . import guard, shard_rows, values
 from .attempt import Findings, attempt
+from .examples import Example
 from .old_caches import old_cache
+
+# A run on made-up values may hold this many bytes, or this many times the size of its arguments.
+_SMALLEST_ALLOWANCE = 256 << 20
+_HEADROOM = 4
 
 
 def run_trial(
-    subject: Subject, device: torch.device, known_values: Callable[[], list[values.Known]]
+    subject: Subject,
+    device: torch.device,
+    known_values: Callable[[], list[values.Known]],
+    examples: Mapping[Any, Example] = types.MappingProxyType({}),
 ) -> Findings:
     """Tries fake tensors, then each set of `known_values`, then made-up values."""
-    inputs, fakes = subject.inputs, FakeRunner()
-
-    def without_data(prepare: Callable[[], None] | None = None) -> Findings:
-        shapes = [(operand.type.shape, operand.torch_dtype) for operand in inputs.arguments]
-
-        def make() -> tuple[list[Tensor], set[int]]:
-            tensors = [fakes.empty(*shape, device) for shape in shapes]
-            for i in inputs.parameters:  # It is quicker here than in `mark_parameters`.
-                tensors[i].requires_grad_()
-            return tensors, set()
-
-        with fake_tensors.errors_unlogged():
-            return attempt(subject, device, make, fakes, True, prepare)
-
-    def with_data(
-        known: values.Known, style: int, on_copy: bool, prepare: Callable[[], None] | None = None
-    ) -> Findings:
-        make = functools.partial(values.arguments, inputs, known, style, device)
-        if (rows := shard_rows.choose(inputs, device)) is not None:
-            try:
-                make_rows = functools.partial(make, rows)
-                found = attempt(subject, device, make_rows, None, on_copy, prepare)
-                if results := shard_rows.widened(inputs, found.structure, found.results, rows):
-                    return dataclasses.replace(found, results=results)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # It may only take the whole batch. A real fault fails again below.
-                pass
-        return attempt(subject, device, make, None, on_copy, prepare)
-
+    inputs = subject.inputs
+    without_data = functools.partial(_without_data, subject, device, FakeRunner())
     with contextlib.suppress(Exception):  # A real fault fails again below, with real tensors.
         return _with_old_cache(subject, without_data(), without_data)
+
     nothing: values.Known = [None] * len(inputs.arguments)
     attempts = [(known, values.MID_RANGE, True) for known in known_values()]
     attempts += [(nothing, style, True) for style in values.STYLES]
@@ -64,8 +47,9 @@ def run_trial(
     attempts.append((attempts[0][0], values.MID_RANGE, False))
     errors = []
     for known, style, on_copy in attempts:
+        with_data = _WithData(subject, device, known, on_copy)
         try:
-            found = with_data(known, style, on_copy)
+            found = with_data.run_with_room(style)
         except torch.OutOfMemoryError as error:  # Other values would take just as much.
             raise failures.explained(error) from None
         except Exception as error:
@@ -75,23 +59,79 @@ def run_trial(
         if found.observations.reads_sizes and not values.is_complete(inputs, known):
             other = found
             with contextlib.suppress(Exception):  # It need not accept these values.
-                other = with_data(known, values.VARIED, on_copy)
-            _require_same_shapes(inputs.function, found, other)
-        return _with_old_cache(subject, found, functools.partial(with_data, known, style, on_copy))
-    first = failures.explained(errors[0])
-    for path, cls in trees.containers(inputs.structure):
-        if cls.__module__.startswith("jax.experimental.sparse"):
-            first.add_note(
-                f"{inputs.function.argument_label(path)} is a {cls.__name__}, which torch does not "
-                "know. Pass its todense(), or pass its parts and build a sparse tensor inside."
-            )
-    if not isinstance(first, TypeError) and not values.is_complete(inputs, attempts[0][0]):
-        first.add_note(
-            f"torch2jax ran {inputs.function.name} on made-up values, to find the shapes of its "
-            "results. If it only fails on such values, pass example arguments that it accepts, or "
-            "pass output_shapes= so that it need not run."
-        )
-    raise first
+                other = with_data.run(values.VARIED)
+            _require_same_shapes(inputs, examples, found, other)
+        return _with_old_cache(subject, found, functools.partial(with_data.run, style))
+    raise _with_advice(errors[0], inputs, examples, attempts[0][0])
+
+
+def _without_data(
+    subject: Subject,
+    device: torch.device,
+    fakes: FakeRunner,
+    prepare: Callable[[], None] | None = None,
+) -> Findings:
+    inputs = subject.inputs
+
+    def make() -> tuple[list[Tensor], set[int]]:
+        tensors = [fakes.empty(o.type.shape, o.torch_dtype, device) for o in inputs.arguments]
+        for i in inputs.parameters:  # It is quicker here than in `mark_parameters`.
+            tensors[i].requires_grad_()
+        return tensors, set()
+
+    with fake_tensors.errors_unlogged():
+        return attempt(subject, device, make, fakes, True, prepare)
+
+
+class _WithData:
+    """Runs on the `known` values, and on made-up ones for the other arguments."""
+
+    def __init__(
+        self, subject: Subject, device: torch.device, known: values.Known, on_copy: bool
+    ) -> None:
+        self._subject, self._device, self._known, self._on_copy = subject, device, known, on_copy
+        given = sum(operand.type.nbytes for operand in subject.inputs.arguments)
+        self._allowance = max(_SMALLEST_ALLOWANCE, _HEADROOM * given)
+
+    def run_with_room(self, style: int) -> Findings:
+        """A size that is the same for very different values is one that real data needs too."""
+        while True:
+            try:
+                return self.run(style)
+            except guard.TooLarge as refusal:
+                refusal.__traceback__ = None  # Its frames hold the tensors of the run.
+                if refusal.needed != self._refused_size(values.VARIED):
+                    raise
+                self._allowance = _HEADROOM * refusal.needed
+
+    def _refused_size(self, style: int) -> int | None:
+        with contextlib.suppress(Exception):  # It need not accept these values.
+            try:
+                self.run(style)
+            except guard.TooLarge as refusal:
+                return refusal.needed
+        return None
+
+    def run(self, style: int, prepare: Callable[[], None] | None = None) -> Findings:
+        subject, inputs, device = self._subject, self._subject.inputs, self._device
+        protect: Callable[[], Any] = contextlib.nullcontext
+        if values.any_made_up(inputs, self._known):
+            protect = functools.partial(guard.guarded, self._allowance)
+
+        def on_rows(rows: int | None) -> Findings:
+            make = functools.partial(values.arguments, inputs, self._known, style, device, rows)
+            return attempt(subject, device, make, None, self._on_copy, prepare, protect)
+
+        if (rows := shard_rows.choose(inputs, device)) is not None:
+            try:
+                found = on_rows(rows)
+                if results := shard_rows.widened(inputs, found.structure, found.results, rows):
+                    return dataclasses.replace(found, results=results)
+            except (torch.OutOfMemoryError, guard.TooLarge):
+                raise
+            except Exception:  # It may only take the whole batch. A real fault fails again below.
+                pass
+        return on_rows(None)
 
 
 def _with_old_cache(subject: Subject, found: Findings, rerun: Callable[..., Findings]) -> Findings:
@@ -102,14 +142,52 @@ def _with_old_cache(subject: Subject, found: Findings, rerun: Callable[..., Find
     return dataclasses.replace(found, observations=seen)
 
 
-def _require_same_shapes(function: Function, one: Findings, other: Findings) -> None:
-    paths = trees.paths(one.structure)
+def _with_advice(
+    error: Exception, inputs: Inputs, examples: Mapping[Any, Example], known: values.Known
+) -> Exception:
+    """`error` is from the first run with data, which had the `known` values."""
+    function = inputs.function
+    for path, cls in trees.containers(inputs.structure):
+        if cls.__module__.startswith("jax.experimental.sparse"):
+            error.add_note(
+                f"{function.argument_label(path)} is a {cls.__name__}, which torch does not know. "
+                "Pass its todense(), or pass its parts and build a sparse tensor inside."
+            )
+    if not isinstance(error, TypeError) and not values.is_complete(inputs, known):
+        error.add_note(
+            f"torch2jax ran {function.name} on made-up values, to find the shapes of its results. "
+            "If it only fails on such values, pass example arguments that it accepts, or pass "
+            f"output_shapes= so that it need not run.{_unused_example(inputs, examples)}"
+        )
+    return failures.explained(error)
+
+
+def _require_same_shapes(
+    inputs: Inputs, examples: Mapping[Any, Example], one: Findings, other: Findings
+) -> None:
+    function, paths = inputs.function, trees.paths(one.structure)
     for path, (a, _), (b, _) in zip(paths, one.results, other.results, strict=False):
         if a != b:
+            unused = _unused_example(inputs, examples)
+            how = "output_shapes=." if unused else "example tensors or output_shapes=."
             raise ContractError(
                 f"{function.name}: the shape of {function.result_label(path)} depends on the data. "
-                f"It is {a} on some made-up values and {b} on others, but JAX needs one shape. If "
-                "an integer argument sets it, list that in jit's static_argnums. If your own data "
-                "always gives one shape, pass example tensors or output_shapes=. Otherwise pad the "
-                "result to a fixed size."
+                f"It is {a} on some made-up values and {b} on others, but under jit or vmap JAX "
+                "needs one shape. Pad the result to a fixed capacity, and return the true count "
+                "beside it, so that an overflow can be seen. If an integer argument sets the size, "
+                "list that in jit's static_argnums. If your own data always gives one shape, pass "
+                f"{how}{unused}"
             )
+
+
+def _unused_example(inputs: Inputs, examples: Mapping[Any, Example]) -> str:
+    """A sentence on the first example whose values did not fit this call, if there is one."""
+    for path, operand in zip(trees.paths(inputs.structure), inputs.arguments, strict=True):
+        example = examples.get(path)
+        if example and example.value is not None and example.shape != operand.type.shape:
+            return (
+                f" The example for {operand.label} went unused, because it has shape "
+                f"{example.shape} and this call has {operand.type.shape}. For arguments of any "
+                "size, output_shapes can be a function of their shapes."
+            )
+    return ""

@@ -12,7 +12,8 @@ from torch import Tensor
 from .._base import trees
 from .._base.convert import to_tensor
 from .._base.dtypes import is_inexact
-from .._compat import jax_api, torch_api
+from .._compat import torch_api
+from .._compat.sample_value import sample_value
 from .._devices.placement import CPU
 from .._program.operand import Operand, Role
 from .._program.signature import Inputs
@@ -21,8 +22,9 @@ from .examples import Example
 Known = Sequence[Tensor | None]  # An entry for each argument. None where it must be made up.
 
 # Styles of made-up values, in the order in which they are tried.
-MID_RANGE, IDENTITY, ZEROS = STYLES = range(3)
-VARIED = 3  # As unlike the others, and each other, as is likely to be safe.
+# LARGE is for work that grows as a value shrinks, as with a step size or a periodic cell.
+MID_RANGE, IDENTITY, ZEROS, LARGE = STYLES = range(4)
+VARIED = 4  # As unlike the others, and each other, as is likely to be safe.
 
 
 def known_values(
@@ -35,13 +37,18 @@ def known_values(
     for value, operand in zip(values, inputs.arguments, strict=True):
         # To fetch a module's weights would copy the whole model, so its originals go first.
         wanted = _original(inputs, operand) is None or operand.role is Role.STATE
-        own.append(_as_tensor(jax_api.concrete(value), operand) if wanted else None)
+        own.append(_as_tensor(sample_value(value), operand) if wanted else None)
     sets = [[g if t is None else t for t, g in zip(own, given, strict=True)], given]
     return [s for s, new in zip(sets, (own, given), strict=True) if any(t is not None for t in new)]
 
 
 def is_complete(inputs: Inputs, known: Known) -> bool:
     return all(known[i] is not None for i in inputs.indices(Role.ARGUMENT))
+
+
+def any_made_up(inputs: Inputs, known: Known) -> bool:
+    pairs = zip(inputs.arguments, known, strict=True)
+    return any(value is None and _original(inputs, operand) is None for operand, value in pairs)
 
 
 def arguments(
@@ -83,20 +90,23 @@ def _can_borrow(tensor: Tensor, operand: Operand, device: torch.device) -> bool:
 
 def _as_tensor(value: Any, operand: Operand) -> Tensor | None:
     """None unless `value` has the operand's shape, and this process can read it."""
-    if value is None or tuple(value.shape) != operand.type.shape:
+    if value is None or tuple(np.shape(value)) != operand.type.shape:
         return None
-    if isinstance(value, jax.Array):
-        if value.is_deleted() or not (value.is_fully_addressable or value.is_fully_replicated):
-            return None
-        value = np.asarray(value)
-    return value if isinstance(value, Tensor) else to_tensor(value)
+    if isinstance(value, jax.Array) and (
+        value.is_deleted() or not (value.is_fully_addressable or value.is_fully_replicated)
+    ):
+        return None
+    # `jax.grad` passes a Python number on as it is.
+    return value if isinstance(value, Tensor) else to_tensor(np.asarray(value))
 
 
 def _made_up(operand: Operand, style: int) -> Tensor:
     """All of these are mild, since wild values could stall an adaptive solver."""
     shape, inexact = operand.type.shape, is_inexact(operand.torch_dtype)
-    if operand.role is not Role.ARGUMENT and style == VARIED:
+    if operand.role is not Role.ARGUMENT and style in (LARGE, VARIED):
         style = MID_RANGE
+    if style == LARGE:
+        return (10 if inexact else 1) * _made_up(operand, IDENTITY)
     if style == VARIED:
         counts = torch.arange(1, math.prod(shape) + 1, device=CPU).reshape(shape)
         return 5 * counts.sin() if inexact else counts % 2

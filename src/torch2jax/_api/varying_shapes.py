@@ -1,0 +1,54 @@
+"""Outside `jit`, the shape of a result may depend on the data, as that of `jnp.nonzero` does.
+
+An eager call is compiled for the shapes that its trial run found. If the function then returns
+others, the call fails, and its error carries the results. A plain call simply returns those. Under
+`grad` JAX must know the shapes in advance, so the call is made again for the new ones. A function
+with state must not run twice, so it has a trial run before each such call instead.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from torch import Tensor
+
+from .._base.convert import to_array
+from .._compat import jax_api
+from .._execute.retry import may_repeat
+from .._observe.learned import learned
+from .._program.signature import Signature
+
+
+def take_results(
+    error: BaseException, signature: Signature, operands: Sequence[Any]
+) -> list[Tensor] | None:
+    """What the function returned, if `error` only says that the shapes differ, and they may."""
+    results, options = vars(error).pop("results", None), signature.function.options
+    if signature.declared or options.batch_axes is not None or options.out_specs is not None:
+        return None  # These options promise shapes.
+    values = list(map(jax_api.concrete, operands))  # A row of a `vmap` has none.
+    if any(v is None or (isinstance(v, jax.Array) and len(v.devices()) > 1) for v in values):
+        return None
+    return results
+
+
+def as_arrays(results: list[Tensor], signature: Signature, operands: Sequence[Any]) -> list[Any]:
+    """They go where JAX would put them: on the device of a committed argument, if there is one."""
+    arrays = [to_array(tensor, signature.result_label(i)) for i, tensor in enumerate(results)]
+    committed = next((x for x in operands if isinstance(x, jax.Array) and x.committed), None)
+    return arrays if committed is None else jax.device_put(arrays, *committed.devices())
+
+
+def may_run_again(signature: Signature) -> bool:
+    seen = learned[signature].observations
+    changes_something = seen is None or bool(seen.changed or seen.host_generator)
+    return may_repeat(signature) and not changes_something
+
+
+def needs_trial_each_time(signature: Signature) -> bool:
+    """A trial run undoes what it changes in Python and in tensors, but no other side effect."""
+    seen = learned[signature].observations
+    if seen is None or not seen.reads_sizes or signature.function.options.has_side_effect:
+        return False
+    is_transformed = jax_api.outermost_trace() is not None
+    return is_transformed and jax_api.is_eager() and not may_run_again(signature)
