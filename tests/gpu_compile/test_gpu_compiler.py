@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax._src.cudnn import fused_attention_stablehlo
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from torch2jax import _core, torch2jax, wrap_module
+from torch2jax._fusion.ops import attention
 
 pytestmark = pytest.mark.host
 
@@ -145,3 +147,51 @@ def test_two_gpus_sum_the_gradient_of_a_shared_weight(split):
     assert backward == ["f32[3,5]"]
     assert "all-reduce" in hlo
     assert "all-gather" not in hlo
+
+
+# Fused attention
+
+# XLA would otherwise time its candidate kernels, which takes a GPU.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+def attention_step(**options):
+    attend = torch.nn.functional.scaled_dot_product_attention
+    f = torch2jax(lambda *x: attend(*x, is_causal=True, **options).float().sum(), fuse="strict")
+    return jax.jit(jax.value_and_grad(lambda *x: f(*x, rng=jax.random.key(0)), (0, 1, 2)))
+
+
+def heads(length, dtype=jnp.bfloat16, features=64):
+    return [jax.ShapeDtypeStruct((2, 16, length, features), dtype)] * 3
+
+
+@pytest.mark.parametrize(("length", "dropout"), [(4096, 0.0), (16384, 0.1)])
+def test_the_memory_of_attention_grows_with_the_length(on_gpu, length, dropout):
+    program = attention_step(dropout_p=dropout).lower(*on_gpu(heads(length))).compile(UNTUNED)
+    assert program.memory_analysis().temp_size_in_bytes < 300e6 * length / 4096
+
+
+def test_attention_is_cudnns_where_that_applies(gpus, on_gpu, monkeypatch):
+    """To build cuDNN's kernel takes a GPU. So this pretends that it can be, and only lowers."""
+    monkeypatch.setattr(attention, "_compiles", lambda *_: True)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    kernels = lambda text: set(re.findall(r"__cudnn\$(\w+)", text))
+    used = lambda step, args: kernels(step.lower(*args).as_text())
+    both = {"fmhaSoftmax", "fmhaSoftmaxBackward"}
+    assert used(attention_step(), on_gpu(heads(128))) == both
+
+    mesh = Mesh(np.array(gpus), ("rows",), axis_types=(AxisType.Auto,))
+    split = described(heads(128), NamedSharding(mesh, ROWS))
+    gradients = lambda *x: attention_step()(*x)[1]
+    assert (
+        used(jax.jit(jax.shard_map(gradients, mesh=mesh, in_specs=ROWS, out_specs=ROWS)), split)
+        == both
+    )
+
+    assert not used(attention_step(), split)
+    assert not used(attention_step(dropout_p=0.1), on_gpu(heads(1024)))
+    assert not used(attention_step(), on_gpu(heads(128, jnp.float32)))
+    assert not used(attention_step(), on_gpu(heads(128, features=20)))
+    assert not kernels(
+        jax.export.export(attention_step(), platforms=["cuda"])(*heads(128)).mlir_module()
+    )

@@ -5,18 +5,38 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, mesh
-from jax._src.interpreters import mlir
+import jax.extend.mlir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-_SETTING = "abstract_mesh_context_manager"  # Newer releases keep it in `mesh`.
-_ABSTRACT_MESH = getattr(mesh if hasattr(mesh, _SETTING) else config, _SETTING)
+from . import private
+
+_src = private.module("jax._src")
+_ABSTRACT_MESH = private.first(  # Newer releases keep it in `mesh`.
+    _src.mesh.abstract_mesh_context_manager, _src.config.abstract_mesh_context_manager
+)
+_constrain = getattr(  # Newer releases make it public.
+    jax.extend.mlir,
+    "lower_with_sharding_in_types",
+    _src.interpreters.mlir.lower_with_sharding_in_types,
+)
 
 
 def plain_types(avals: Sequence[Any]) -> tuple[Any, ...]:
     """Shapes and dtypes, without shardings, manual axes or weakness."""
     with _no_mesh():
-        return tuple(core.ShapedArray(aval.shape, aval.dtype) for aval in avals)
+        return tuple(jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals)
+
+
+def has_one_known_device(ctx: Any) -> bool:
+    """Whether the operation will run whole on a device of this process, or on each of several."""
+    context = ctx.module_context.axis_context
+    if ctx.module_context.lowering_parameters.for_export:
+        return False
+    if hasattr(context, "manual_axes"):  # Inside `shard_map`.
+        return set(context.manual_axes) == set(context.mesh.axis_names)
+    return len(getattr(context, "device_assignment", None) or ()) == 1
 
 
 def lower_inline(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> list[Any]:
@@ -35,7 +55,7 @@ def lower_inline(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]
     if ctx.tokens_out is None:
         ctx.set_tokens_out(inner.tokens_out)
     pairs = zip(results, ctx.avals_out, strict=True)
-    return [mlir.lower_with_sharding_in_types(ctx, result, aval) for result, aval in pairs]
+    return [_constrain(ctx, result, aval) for result, aval in pairs]
 
 
 def _with_wide_dimensions(ctx: Any) -> Any:
@@ -50,7 +70,7 @@ def _with_wide_dimensions(ctx: Any) -> Any:
     )
     return ctx.replace(
         module_context=ctx.module_context.replace(**caches),
-        dim_var_values=[mlir.hlo.convert(wide, value) for value in ctx.dim_var_values],
+        dim_var_values=[stablehlo.convert(wide, value) for value in ctx.dim_var_values],
     )
 
 

@@ -14,14 +14,15 @@ class Settings(NamedTuple):
     convolution: str
     recurrence: str
     deterministic: bool
+    deterministic_convolution: bool
 
 
 def current() -> Settings:
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    cudnn = _backends.cudnn
+    cudnn, everywhere = _backends.cudnn, torch.are_deterministic_algorithms_enabled()
+    determinism = everywhere, everywhere or cudnn.deterministic
     if not hasattr(cudnn, "conv"):  # Before torch 2.9, the settings are coarser.
         of_cudnn = "high" if cudnn.allow_tf32 else "highest"
-        return Settings(torch.get_float32_matmul_precision(), of_cudnn, of_cudnn, deterministic)
+        return Settings(torch.get_float32_matmul_precision(), of_cudnn, of_cudnn, *determinism)
     # The older functions write these settings too, but cannot read a mixture of old and new.
     matmul, convolution, recurrence = (
         "high" if backend.fp32_precision == "tf32" else "highest"
@@ -29,4 +30,4 @@ def current() -> Settings:
     )
     if matmul == "high" and _backends.mkldnn.matmul.fp32_precision == "bf16":
         matmul = "medium"
-    return Settings(matmul, convolution, recurrence, deterministic)
+    return Settings(matmul, convolution, recurrence, *determinism)

@@ -1,6 +1,7 @@
 """Evaluates a captured graph with JAX."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,9 +15,12 @@ from torch import Tensor
 
 from .._base.dtypes import dtype_t2j
 from .._compat import torch_fx as compat
+from .determinism import in_fixed_order
 from .graph import Graph, Node, Value, flatten, replace
-from .ops import Op, cast, find_rule
+from .ops import Hardware, Op, cast, find_rule
 from .rounding import Rounding
+
+_ANY_HARDWARE = Hardware()
 
 
 def has_rule(node: Node) -> bool:
@@ -70,12 +74,12 @@ class Emitter:
         inputs: Sequence[Any],
         constants: Mapping[Value, Any],
         key: Array | None = None,
-        on_cpu: bool = False,
+        hardware: Hardware = _ANY_HARDWARE,
     ) -> None:
         self.arrays: dict[Value, Array] = {}
-        self._graph, self._key, self._on_cpu = graph, key, on_cpu
+        self._graph, self._key, self._hardware = graph, key, hardware
         self._requirements: list[Array] = []
-        self._rounding = Rounding(graph, on_cpu)
+        self._rounding = Rounding(graph, hardware.is_cpu)
         literals = {value: to_numpy(tensor) for value, tensor in graph.literals.items()}
         with torch_semantics():
             for value, array in (
@@ -125,14 +129,21 @@ class Emitter:
             raise NotImplementedError(f"There is no JAX rule for {node.name}.")
         named = compat.named_arguments(node.op, node.args, node.kwargs)
         arguments = replace(list(named.values()), Value, self.arrays.__getitem__)
-        op = Op(node, self.key_for(node), self._requirements)
-        return self._rounding.applied(node, flatten(rule(op, *arguments)))
+
+        def apply() -> tuple[list, list[Array]]:
+            requirements: list[Array] = []
+            op = Op(node, self._hardware, self.key_for(node), requirements)
+            return flatten(rule(op, *arguments)), requirements
+
+        results, requirements = in_fixed_order(apply, node, self._hardware)
+        self._requirements += requirements
+        return self._rounding.applied(node, results)
 
     def _by_parts(self, node: Node, parts: Graph) -> list:
         operands = [self.arrays[value] for value in node.operands]
-        inner = Emitter(parts, operands, {}, self.key_for(node), self._on_cpu)
+        inner = Emitter(parts, operands, {}, self.key_for(node), self._hardware)
         for part in parts.nodes:
-            inner.evaluate(part)
+            inner.evaluate(dataclasses.replace(part, settings=node.settings))
         self._requirements += inner._requirements
         return replace(parts.outputs, Value, inner.arrays.__getitem__)
 

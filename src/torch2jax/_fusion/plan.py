@@ -20,6 +20,7 @@ from .._program.signature import Signature
 from .._program.task import Task
 from ..errors import ContractError, PerformanceWarning
 from . import purity
+from .autocast import AutocastRules
 from .capture import Captured
 from .constants import Constant, constant_for
 from .graph import Value
@@ -39,6 +40,8 @@ class Plan:
         # thing, a derivative cannot be an ordinary call, since it would be that of another
         # function.
         self.commitment: str | None = None
+        # Only then does a trace depend on the platform.
+        self.uses_autocast = signature.function.options.autocast is not None
         self.lowered: dict[Any, Any] = {}  # For the lowering's own use.
         self._graphs: dict[Any, Captured] = {}
         self._settings = _settings()
@@ -55,8 +58,9 @@ class Plan:
     def program(self) -> "FusedCall":
         return FusedCall(self.signature, plan=self)
 
-    def graph(self, task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
-        key = task, tuple(shapes)
+    def graph(self, task: Task, shapes: Sequence[tuple[int, ...]], on_cuda: bool) -> Captured:
+        rules = AutocastRules(of_cuda=on_cuda and self.uses_autocast)
+        key = task, tuple(shapes), rules.of_cuda
         if key not in self._graphs:
             if not learned[self.signature].is_current() or self._values_changed():
                 raise ContractError(
@@ -65,7 +69,7 @@ class Plan:
                     "Pass the value as an argument, or call jax.clear_caches() so that JAX traces "
                     "it again."
                 )
-            self._graphs[key] = self._trace(task, shapes)
+            self._graphs[key] = self._trace(task, shapes, rules)
         return self._graphs[key]
 
     def operands(self) -> list[np.ndarray]:
@@ -88,27 +92,41 @@ class Plan:
             for constant, array in self._baked.items()
         )
 
-    def _trace(self, task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
-        graph = trace(task, shapes)
+    def _trace(
+        self, task: Task, shapes: Sequence[tuple[int, ...]], rules: AutocastRules
+    ) -> Captured:
+        graph = trace(task, shapes, rules)
         for tensor in graph.inspected:
             self.baked(constant_for(tensor))
         return graph
 
+    def _first_trace(self, call: Call, on_cuda: bool) -> tuple[Captured, AutocastRules]:
+        """It also shows whether the function uses autocast, and CUDA so needs its own trace."""
+        rules = AutocastRules(of_cuda=on_cuda and self.uses_autocast)
+        try:
+            graph = self._trace(Task.of(call), [t.shape for t in call.inputs], rules)
+        except Untraceable:  # Without CUDA's casts, the operands of a product may not even match.
+            if rules.of_cuda or not (on_cuda and rules.were_used):
+                raise
+        self.uses_autocast |= rules.were_used
+        if on_cuda and self.uses_autocast and not rules.of_cuda:
+            return self._first_trace(call, on_cuda)
+        return graph, rules
+
     def _examine(self, device: torch.device) -> None:
         signature = self.signature
-        if signature.function.options.autocast and device.type != "cpu":
-            raise Untraceable("has autocast=, and a trace would follow the CPU's rules for that")
         if signature.declared and not signature.function.options.has_side_effect:
             purity.observe_without_data(signature)
         purity.require_no_known_effect(signature)
         call = Call(signature)
-        forward = self._trace(Task.of(call), [t.shape for t in call.inputs])
+        forward, rules = self._first_trace(call, on_cuda=device.type != "cpu")
         if learned[signature].observations is None:
             raise Untraceable("needs data to run, which output_shapes= rules out while JAX traces")
         self.constants = [constant_for(tensor) for tensor in forward.constants.values()]
         # A plain call will need this very graph. It reads its last operands as constants.
         forward.inputs += [Value(c.type.shape, c.type.dtype) for c in self.constants]
-        self._graphs[Task.of(self.program), tuple(v.shape for v in forward.inputs)] = forward
+        shapes = tuple(value.shape for value in forward.inputs)
+        self._graphs[Task.of(self.program), shapes, rules.of_cuda] = forward
         with opened(signature.inputs) as subject:
             arrays = subject.closure.of_type(np.ndarray, only_named=True)
         self._arrays = [(array, array.tobytes()) for array in arrays]
@@ -121,7 +139,7 @@ class Plan:
         elif signature.mixes_rows and signature.inputs.rows_from:
             self.commitment = "batch statistics"  # On Auto axes, a call's are those of its shard.
         if self.commitment and signature.function.options.fuse != "strict":
-            require_traceable_gradient(call)
+            require_traceable_gradient(call, rules)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,8 @@ whose other operands have lanes too, and becomes a part of that operator's own c
 """
 
 import collections
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +19,10 @@ from jax import Array
 
 from .._base.dtypes import dtype_t2j, is_inexact
 from .._compat import torch_fx as compat
+from .determinism import in_fixed_order
 from .emit import Emitter
 from .graph import Graph, Node, Value, find
+from .ops import Hardware
 from .segments import Segment
 
 Axes = frozenset[int]  # Numbered from the outermost. An array has its axes first, in that order.
@@ -82,8 +86,9 @@ class Sums:
         nodes: Sequence[Node],
         axes: Mapping[Value, Axes],
         wanted: Sequence[tuple[Value, Axes]],
+        hardware: Hardware,
     ) -> None:
-        self._axes, self._wanted = axes, wanted
+        self._axes, self._wanted, self._hardware = axes, wanted, hardware
         self._steps: list[_Step] = []
         uses = collections.Counter(graph.outputs)
         uses.update(value for node in graph.nodes for value in node.operands)
@@ -116,7 +121,8 @@ class Sums:
 
         for step in self._steps:
             if step.contracts:
-                sums[step.value] = self._contracted(step, arrays, sizes)
+                contract = functools.partial(self._contracted, step, arrays, sizes)
+                sums[step.value] = in_fixed_order(contract, step.node, self._hardware)
             else:
                 moved = {operand: total(operand, step.over) for operand in step.linear}
                 sums[step.value] = self._applied(step, arrays | moved)
@@ -148,7 +154,7 @@ class Sums:
     def _applied(self, step: _Step, arrays: Mapping[Value, Array]) -> Array:
         operands = step.node.operands
         remaining = [self._axes[operand] - step.over for operand in operands]
-        function = _mapped(lambda *lane: _evaluate(step, lane), remaining)
+        function = _mapped(lambda *lane: self._evaluate(step, lane), remaining)
         return function(*(arrays[operand] for operand in operands))
 
     def _contracted(
@@ -165,7 +171,7 @@ class Sums:
         def transposed(w: Array, _: Array, *fixed: Array) -> Array:
             def product(c: Array) -> Array:
                 lane = dict(zip((linear, *others), (c, *fixed), strict=True))
-                return _evaluate(step, [lane[operand] for operand in operands])
+                return self._evaluate(step, [lane[operand] for operand in operands])
 
             return jax.vjp(product, _zeros(linear, []))[1](w)[0]
 
@@ -174,12 +180,13 @@ class Sums:
         w = _zeros(step.value, [sizes[k] for k in sorted(kept)])
         return jax.vjp(lambda w: function(w, c, *map(arrays.__getitem__, others)), w)[1](c)[0]
 
-
-def _evaluate(step: _Step, operands: Sequence[Array]) -> Array:
-    """What the node requires of its operands is checked where the lanes are evaluated."""
-    emitter = Emitter(Graph(step.node.operands, [], [], {}), operands, {})
-    emitter.evaluate(step.node)
-    return emitter.arrays[step.value]
+    def _evaluate(self, step: _Step, operands: Sequence[Array]) -> Array:
+        """What the node requires of its operands is checked where the lanes are evaluated."""
+        # `totals` fixes the order of a contraction's scatters, once JAX has transposed them.
+        settings = step.node.settings._replace(deterministic=False)
+        emitter = Emitter(Graph(step.node.operands, [], [], {}), operands, {}, None, self._hardware)
+        emitter.evaluate(dataclasses.replace(step.node, settings=settings))
+        return emitter.arrays[step.value]
 
 
 def _mapped(function: Callable[..., Any], axes: Sequence[Axes]) -> Callable[..., Any]:

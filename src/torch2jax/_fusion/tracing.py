@@ -19,7 +19,8 @@ from .._observe.isolation import opened
 from .._program.program import Call, Program
 from .._program.task import Task
 from ..errors import ContractError, MissingDerivative
-from . import purity
+from . import purity, whole_operators
+from .autocast import AutocastRules
 from .capture import Captured, capture, require_uncaught
 from .graph import Value, needed_for
 from .untraceable import Untraceable
@@ -27,7 +28,7 @@ from .untraceable import Untraceable
 _Run = Callable[[RunContext, Sequence[Tensor]], list[Tensor]]
 
 
-def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
+def trace(task: Task, shapes: Sequence[tuple[int, ...]], rules: AutocastRules) -> Captured:
     """The graph from the inputs of a program without `vmap` to the outputs that `task` keeps."""
     program = task.program
 
@@ -44,7 +45,7 @@ def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
         return [outputs[j] for j in task.kept]
 
     try:
-        graph = _capture(program, run, shapes)
+        graph = _capture(program, run, shapes, rules)
     except Untraceable as error:
         # These are the bridge's own complaints, which an ordinary call would make too.
         cause = error.__cause__
@@ -60,7 +61,7 @@ def trace(task: Task, shapes: Sequence[tuple[int, ...]]) -> Captured:
     return graph
 
 
-def require_traceable_gradient(call: Call) -> None:
+def require_traceable_gradient(call: Call, rules: AutocastRules) -> None:
     """Raises `Untraceable` if the function has a gradient that only an ordinary call can take."""
     wrt = [i for i, array_type in enumerate(call.inputs) if is_inexact(array_type.dtype)]
     results = [j for j in range(len(call.outputs)) if call.differentiable(j)]
@@ -75,22 +76,42 @@ def require_traceable_gradient(call: Call) -> None:
 
     try:
         if wrt and results:
-            _capture(call, run, [array_type.shape for array_type in call.inputs])
+            _capture(call, run, [array_type.shape for array_type in call.inputs], rules)
     except Untraceable as error:
         if not (isinstance(error.__cause__, Exception) and lacks_derivative(error.__cause__)):
             raise
 
 
-def _capture(program: Program, run: _Run, shapes: Sequence[tuple[int, ...]]) -> Captured:
+def _capture(
+    program: Program, run: _Run, shapes: Sequence[tuple[int, ...]], rules: AutocastRules
+) -> Captured:
+    """Attention that is kept whole has no second derivative, which the function may take itself."""
+
+    def with_whole_operators(context: RunContext, tensors: Sequence[Tensor]) -> list[Tensor]:
+        with whole_operators.interceptor.active():
+            return run(context, tensors)
+
+    try:
+        return _capture_on_copy(program, with_whole_operators, shapes, rules)
+    except Untraceable as error:
+        if not (isinstance(error.__cause__, Exception) and lacks_derivative(error.__cause__)):
+            raise
+    return _capture_on_copy(program, run, shapes, rules)
+
+
+def _capture_on_copy(
+    program: Program, run: _Run, shapes: Sequence[tuple[int, ...]], rules: AutocastRules
+) -> Captured:
     """The function runs on a copy of its closure, which then shows what it changes."""
     types = [Value(shape, t.dtype) for shape, t in zip(shapes, program.inputs, strict=True)]
     signature, labels = program.signature, list[str]()
 
     def call(*tensors: Tensor) -> Any:
-        return subject.run(tensors, *subject.arguments(tensors))
+        return rules.call(signature, lambda: subject.run(tensors, *subject.arguments(tensors)))
 
     def with_stored(*tensors: Tensor) -> list[Tensor]:
-        outputs = run(RunContext(CPU, traced=True, call=call), tensors)
+        with rules.kernels():
+            outputs = run(RunContext(CPU, traced=True, call=call), tensors)
         for label, tensor in purity.cached_tensors(subject):
             labels.append(label)
             outputs.append(tensor)

@@ -17,7 +17,7 @@ from .capture import Captured
 from .constants import constant_for
 from .emit import Emitter
 from .graph import Node, Value, find
-from .ops import cast
+from .ops import Hardware, cast
 from .outcomes import Outcome
 from .plan import Plan
 from .segments import Segment, may_draw, schedule
@@ -45,14 +45,20 @@ class Translation:
     """A task for operands of these types. Making one raises `Untraceable` if there can be none."""
 
     def __init__(
-        self, plan: Plan, task: Task, avals: Sequence[Any], call_torch: CallTorch, on_cpu: bool
+        self,
+        plan: Plan,
+        task: Task,
+        avals: Sequence[Any],
+        call_torch: CallTorch,
+        hardware: Hardware,
     ) -> None:
-        self._on_cpu = on_cpu
         self._plan, self._task, self._call_torch = plan, task, call_torch
         program, self._axes = lanes.separate(task.program)
+        # JAX's rule for a `vmap` of cuDNN's kernel serves only some choices of mapped operands.
+        self._hardware = hardware._replace(may_use_cudnn=False) if self._axes else hardware
         shapes = lanes.lane_shapes(self._axes, avals[: len(program.inputs)])
         if task.kept:
-            self._graph = plan.graph(Task(program, task.kept, task.record), shapes)
+            self._graph = plan.graph(Task(program, task.kept, task.record), shapes, hardware.is_gpu)
         else:  # Under `grad`, the forward call is often there only for its ticket.
             self._graph = Captured([], [], [], {}, {})
         self._steps = schedule(self._graph.nodes, task.signature.inputs.is_seeded)
@@ -88,7 +94,9 @@ class Translation:
         of_key = frozenset() if seed is None else given[seed]
         varying = axes_of_values(self._steps, dict(zip(graph.inputs, given, strict=True)), of_key)
         summed = [pair for pair in zip(find(graph.outputs, Value), over, strict=True) if pair[1]]
-        sums = Sums(graph, [s for s in self._steps if isinstance(s, Node)], varying, summed)
+        sums = Sums(
+            graph, [s for s in self._steps if isinstance(s, Node)], varying, summed, self._hardware
+        )
 
         def lane(*arrays: Array) -> tuple[Any, list[Array]]:
             emitter = self._lane(arrays)
@@ -109,7 +117,7 @@ class Translation:
         key = None
         if seed is not None and any(map(may_draw, self._graph.nodes)):
             key = _key_from(operands[seed])
-        emitter = _Emitter(self._graph, operands, self._constants(operands), key, self._on_cpu)
+        emitter = _Emitter(self._graph, operands, self._constants(operands), key, self._hardware)
         absorbs_failures = signature.function.options.on_error == "nan"
         for step in self._steps:
             if not isinstance(step, Segment):

@@ -14,6 +14,7 @@ from .._base.options import LOOP_METHODS, Options
 from .._compat import jax_lowering
 from .._fusion import outcomes
 from .._fusion.emit import torch_semantics
+from .._fusion.ops import Hardware
 from .._fusion.plan import Plan, give_up, plan_of
 from .._fusion.segments import Segment
 from .._fusion.translate import Translation
@@ -29,17 +30,14 @@ from ..errors import ContractError
 from .retention import Retained, retained_for
 from .rules import bind
 
-TORCH_PLATFORMS = frozenset({"cpu", "cuda", "rocm"})
+_GPUS = frozenset({"cuda", "rocm"})
+TORCH_PLATFORMS = _GPUS | {"cpu"}
 
 
 def lower(ctx: Any, operands: Sequence[Any], task: Task) -> list[Any] | None:
     """The results, or None if the task must be an ordinary call."""
     function, plan = task.signature.function, plan_of(task.program)
-    on_cpu = set(ctx.module_context.platforms) == {"cpu"}
-    key = task, jax_lowering.plain_types(ctx.avals_in), on_cpu
-    if key not in plan.lowered:
-        plan.lowered[key] = _translate(plan, *key)
-    outcome, translated = plan.lowered[key]
+    outcome, translated = _for_platforms(ctx, plan, task)
     outcomes.record(task, outcome)
 
     without_torch = sorted(set(ctx.module_context.platforms) - TORCH_PLATFORMS)
@@ -70,13 +68,35 @@ def lower(ctx: Any, operands: Sequence[Any], task: Task) -> list[Any] | None:
         return jax_lowering.lower_inline(ctx, translated, operands)
 
 
+def _for_platforms(ctx: Any, plan: Plan, task: Task) -> tuple[outcomes.Outcome, Any]:
+    """One translation serves all the platforms of an export, unless their autocast rules differ."""
+    platforms = set(ctx.module_context.platforms)
+
+    def translation(platforms: set[str]) -> tuple[outcomes.Outcome, Any]:
+        # An export may run on any card, and XLA cannot partition cuDNN's call as it is made here.
+        may_use_cudnn = platforms == {"cuda"} and jax_lowering.has_one_known_device(ctx)
+        hardware = Hardware(platforms == {"cpu"}, platforms <= _GPUS, may_use_cudnn)
+        key = task, jax_lowering.plain_types(ctx.avals_in), hardware
+        if key not in plan.lowered:
+            plan.lowered[key] = _translate(plan, *key)
+        return plan.lowered[key]
+
+    if not (plan.uses_autocast and platforms & _GPUS and platforms - _GPUS):
+        return translation(platforms)
+    (outcome, on_gpu), (other, default) = map(translation, (platforms & _GPUS, platforms - _GPUS))
+    worse = max(outcome, other, key=lambda found: (bool(found.obstacle), len(found.in_torch)))
+    return worse, functools.partial(
+        jax.lax.platform_dependent, cuda=on_gpu, rocm=on_gpu, default=default
+    )
+
+
 def _translate(
-    plan: Plan, task: Task, avals: Sequence[Any], on_cpu: bool
+    plan: Plan, task: Task, avals: Sequence[Any], hardware: Hardware
 ) -> tuple[outcomes.Outcome, Any]:
     if plan.obstacle:
         return outcomes.Outcome(obstacle=plan.obstacle), None
     try:
-        translation = Translation(plan, task, avals, functools.partial(_call_torch, plan), on_cpu)
+        translation = Translation(plan, task, avals, functools.partial(_call_torch, plan), hardware)
     except Untraceable as error:
         where = f"In {task.program.describe()}, t" if task.program.order else "T"
         return outcomes.Outcome(obstacle=where + str(error)[1:]), None

@@ -1,21 +1,18 @@
 """Small helpers for dtypes and axes, which the families of rules share."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 
 from ..._base.dtypes import dtype_j2t, dtype_t2j
-
-PRECISIONS = {
-    "highest": lax.Precision.HIGHEST,
-    "high": lax.Precision.HIGH,  # TF32 on a GPU, and three bfloat16 passes on a TPU.
-    "medium": lax.Precision.DEFAULT,
-}
+from ..._compat import torch_fx as compat
 
 
 def is_float(x: Any) -> bool:
@@ -47,6 +44,8 @@ def widened(x: Array) -> Array:
 def cast(x: Any, dtype: Any) -> Array:
     """An array or a number in `dtype`, converted as torch does."""
     dtype = np.dtype(dtype)
+    if not isinstance(x, Array) and is_float(dtype) and dtype.itemsize == 1:
+        x = jnp.asarray(x)  # NumPy's float8 overflows in another way than torch's.
     if not isinstance(x, Array):
         with np.errstate(over="ignore", invalid="ignore"):
             return jnp.asarray(np.asarray(x).astype(dtype, copy=False))
@@ -61,7 +60,38 @@ def cast(x: Any, dtype: Any) -> Array:
         x = lax.real(x)
     if is_float(x) and is_integer(dtype) and dtype.itemsize < 4:
         x = lax.convert_element_type(x, np.int32)  # From here it wraps around. XLA would saturate.
+    if is_float(dtype) and dtype.itemsize < 8 and x.dtype == np.float64:
+        x = _on_grid(x, np.dtype(np.float32))  # torch reaches narrower dtypes through float32.
+    if is_float(dtype) and dtype.itemsize < 4:
+        x = _on_grid(lax.convert_element_type(x, np.float32), dtype)
     return lax.convert_element_type(x, dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _on_grid(x: Array, dtype: np.dtype) -> Array:
+    """The nearest value that the narrower `dtype` holds, still in the dtype of `x`.
+
+    A conversion alone would not do. On a GPU, XLA removes one that is followed by its inverse.
+    """
+    info, wide = jnp.finfo(dtype), x.dtype.type
+    if info.nmant == 0:  # float8_e8m0fnu has only an exponent, and no sign or zero.
+        return lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
+    nearest = lax.reduce_precision(x, 8, info.nmant)
+    if info.nexp == 8:
+        return nearest
+    step = float(info.smallest_subnormal)
+    nearest = jnp.where(abs(x) < wide(info.tiny), jnp.rint(x * (1 / step)) * step, nearest)
+    return jnp.where(abs(nearest) > wide(info.max), jnp.sign(x) * _overflow(dtype), nearest)
+
+
+_on_grid.defjvp(lambda dtype, primals, tangents: (_on_grid(*primals, dtype), *tangents))
+
+
+@functools.cache
+def _overflow(dtype: np.dtype) -> float:
+    """Infinity, NaN or the largest number, depending on the dtype and on torch's release."""
+    with compat.real_tensors():
+        return torch.tensor(1e30, dtype=torch.float32, device="cpu").to(dtype_j2t(dtype)).item()
 
 
 def rounded(x: Array) -> Array:
@@ -85,15 +115,35 @@ def settled(x: Array) -> Array:
     return lax.select(x == x, x, lax.full_like(x, np.nan)) if is_float(x) else x
 
 
-def divided(a: Array, b: Any) -> Array:
-    """`a / b`, correctly rounded even if `b` is a constant.
+def divided(a: Array, b: Any, on_cpu: bool) -> Array:
+    """`a / b`, correctly rounded, so that the floor of an exact quotient is right.
 
-    XLA would multiply by its reciprocal, and 41 * (1 / 41) is less than 1. So the divisor is made
-    to depend on `a`. An optimisation barrier would keep XLA from merging equal operations.
+    XLA would multiply by the reciprocal of a constant, and 41 * (1 / 41) is less than 1. So the
+    divisor is made to depend on `a`. An optimisation barrier would keep XLA from merging equal
+    operations.
     """
-    if isinstance(b, int | float) and abs(math.frexp(b)[0]) == 0.5:  # That reciprocal is exact.
+    has_exact_reciprocal = isinstance(b, int | float) and abs(math.frexp(b)[0]) == 0.5
+    if has_exact_reciprocal or is_complex(a):
         return a / cast(b, a.dtype)
-    return a / jnp.where(a != a, a, cast(b, a.dtype))
+    b = jnp.where(a != a, a, cast(b, a.dtype))
+    return a / b if on_cpu or a.dtype != np.float32 else _corrected_quotient(a, b)
+
+
+@jax.jit
+def _corrected_quotient(a: Array, b: Array) -> Array:
+    """Off the CPU, XLA's float32 quotient is wrong by up to 2 ulp. The remainder corrects that.
+
+    The remainder must be exact. So the quotient and the divisor are each split into two halves of
+    12 bits, whose products fit in a float32. Near the ends of its range they do not.
+    """
+    quotient = a / b
+    upper_q, upper_b = (lax.reduce_precision(x, 8, 11) for x in (quotient, b))
+    remainder = a
+    for q in (upper_q, quotient - upper_q):
+        remainder = remainder - q * upper_b - q * (b - upper_b)
+    correction = remainder / b
+    is_sound = jnp.isfinite(correction) & (jnp.minimum(abs(a), abs(b)) > 2.0**-100)
+    return jnp.where(is_sound & (correction != 0), quotient + correction, quotient)
 
 
 def common_dtype(a: Any, b: Any) -> np.dtype:

@@ -12,7 +12,6 @@ from .arrays import (
     cast,
     common_dtype,
     conj,
-    divided,
     is_bool,
     is_complex,
     is_float,
@@ -30,7 +29,6 @@ def _complex_sqrt(x: Array) -> Array:
 
 _FOR_ANY_NUMBERS: dict[str, Callable[..., Any]] = {
     "neg": lax.neg,
-    "reciprocal": lambda x: 1 / x,
     "sqrt": lambda x: _complex_sqrt(x) if is_complex(x) else lax.sqrt(x),
     "rsqrt": lax.rsqrt,
     "exp": lax.exp,
@@ -47,7 +45,6 @@ _FOR_ANY_NUMBERS: dict[str, Callable[..., Any]] = {
     "tanh": lax.tanh,
     "mul.Tensor mul.Scalar": jnp.multiply,
     "addcmul": lambda x, a, b, value: x + value * a * b,
-    "addcdiv": lambda x, a, b, value: x + value * a / b,
     "_conj _conj_physical conj_physical": conj,
     "_neg_view": lax.neg,
 }
@@ -115,9 +112,15 @@ def _rsub(op: Op, a: Any, b: Any, alpha: Any) -> Array:
 
 @rule("div.Tensor div.Scalar", complex_too=True)
 def _divide(op: Op, a: Any, b: Any) -> Array:
-    if is_complex(op.dtype):
-        return op.promote(a) / op.promote(b)
-    return divided(op.promote(a), op.promote(b) if isinstance(b, Array) else b)
+    return op.divide(op.promote(a), op.promote(b) if isinstance(b, Array) else b)
+
+
+rule("reciprocal", complex_too=True)(lambda op, x: _divide(op, 1, x))
+
+
+@rule("addcdiv", complex_too=True)
+def _add_quotient(op: Op, x: Array, a: Array, b: Array, value: Any) -> Array:
+    return op.promote(x) + op.divide(_scaled(op, a, value), op.promote(b))
 
 
 def _division_operands(op: Op, a: Any, b: Any) -> tuple[Array, Array]:
@@ -131,13 +134,13 @@ def _division_operands(op: Op, a: Any, b: Any) -> tuple[Array, Array]:
 def _rounded_division(op: Op, a: Any, b: Any, mode: str | None = "floor") -> Array:
     a, b = _division_operands(op, a, b)
     if mode is None:
-        return divided(a, b)
+        return op.divide(a, b)
     if is_integer(a):
         return lax.div(a, b) if mode == "trunc" else jnp.floor_divide(a, b)
     if mode == "trunc":
-        return jnp.trunc(cast(divided(a, b), op.dtype))
+        return jnp.trunc(cast(op.divide(a, b), op.dtype))
     rest = lax.rem(a, b)
-    quotient = jnp.rint((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0)))
+    quotient = jnp.rint(op.divide(a - rest, b)) - ((rest != 0) & ((rest < 0) != (b < 0)))
     return jnp.where(b == 0, a / b, jnp.where(quotient == 0, jnp.copysign(0, a / b), quotient))
 
 
@@ -198,7 +201,9 @@ def _lerp(op: Op, start: Array, end: Array, weight: Any) -> Array:
 @rule("round.decimals", widen=True)
 def _round_decimals(op: Op, x: Array, decimals: int) -> Array:
     scale = lax.optimization_barrier(cast(10.0 ** abs(decimals), x.dtype))
-    return jnp.rint(x * scale) / scale if decimals >= 0 else jnp.rint(x / scale) * scale
+    if decimals >= 0:
+        return op.divide(jnp.rint(x * scale), scale)
+    return jnp.rint(op.divide(x, scale)) * scale
 
 
 @rule("abs", complex_too=True)
@@ -261,12 +266,7 @@ def _masked_fill(op: Op, x: Array, mask: Array, value: Any) -> Array:
     return _where(op, mask, value, x)
 
 
-@rule("_to_copy prims::convert_element_type", complex_too=True)
-def _to_dtype(op: Op, x: Array, *_: Any) -> Array:
-    if op.dtype == jnp.bfloat16 and x.dtype == np.float32:
-        # XLA may drop a pair of conversions, but code that rounds on purpose relies on this one.
-        x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-    return cast(x, op.dtype)
+rule("_to_copy prims::convert_element_type", complex_too=True)(lambda op, x, *_: cast(x, op.dtype))
 
 
 def _comparison(compare: Callable[[Array, Array], Array]) -> Callable[..., Array]:

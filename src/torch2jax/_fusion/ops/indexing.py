@@ -196,10 +196,12 @@ def _index_reduce(
     op: Op, x: Array, dim: int, index: Array, source: Array, how: str, keep: bool
 ) -> Array:
     x = jnp.atleast_1d(x)
-    return _reduce_into(x, _on_axis(op, x, dim, index), source, how, keep).reshape(op.shape)
+    return _reduce_into(op, x, _on_axis(op, x, dim, index), source, how, keep).reshape(op.shape)
 
 
-def _reduce_into(x: Array, where: Any, source: Array, how: str, include_self: bool) -> Array:
+def _reduce_into(
+    op: Op, x: Array, where: Any, source: Array, how: str, include_self: bool
+) -> Array:
     if how in ("amax", "amin"):
         method, identity = ("max", lowest(x.dtype)) if how == "amax" else ("min", highest(x.dtype))
     else:
@@ -213,7 +215,7 @@ def _reduce_into(x: Array, where: Any, source: Array, how: str, include_self: bo
     counts = cast(
         jnp.maximum(_combine(counts, where, jnp.ones(source.shape, np.int32), "add"), 1), x.dtype
     )
-    return result // counts if is_integer(x) else result / counts
+    return result // counts if is_integer(x) else op.divide(result, counts)
 
 
 # Single elements along one axis
@@ -287,7 +289,7 @@ def _scatter(
     corner = _covered(x, axis, index)
     if op.node.name == "scatter_reduce.two":
         where = tuple(index if k == axis else positions(index.shape, k) for k in range(x.ndim))
-        corner = _reduce_into(corner, where, source, how, keep)
+        corner = _reduce_into(op, corner, where, source, how, keep)
     else:
         how = "add" if op.node.name == "scatter_add" else how
         corner = _scatter_along(corner, axis, index, source, how)

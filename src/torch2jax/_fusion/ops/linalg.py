@@ -241,7 +241,7 @@ def _apply_reflectors(
     padding = [(0, 0, 0)] * (reflectors.ndim - 1) + [(0, rows - columns, 0)]
     q = lax.linalg.householder_product(lax.pad(reflectors, cast(0, x.dtype), padding), scales)
     q = _adjoint(q) if transpose else q
-    return product(q, x) if left else product(x, q)
+    return product(op, q, x) if left else product(op, x, q)
 
 
 @linalg("_linalg_svd")
@@ -269,7 +269,7 @@ def _pseudo_inverse(op: Op, a: Array, absolute: Any, relative: Any, hermitian: b
         relative = jnp.where(absolute > 0, 0, jnp.finfo(values.dtype).eps * max(a.shape[-2:]))
     cutoff = jnp.maximum(absolute, cast(relative, values.dtype) * values[..., 0])
     inverses = jnp.where(values > cutoff[..., None], 1 / values, 0)
-    return product(_adjoint(vh) * inverses[..., None, :], _adjoint(u))
+    return product(op, _adjoint(vh) * inverses[..., None, :], _adjoint(u))
 
 
 @linalg("_linalg_eigh")

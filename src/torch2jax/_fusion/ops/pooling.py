@@ -135,6 +135,7 @@ def _best(windows: Sequence[Array], axis: int) -> tuple[Array, Array]:
 
 
 def _averaged(
+    divide: Callable[[Array, Any], Array],
     x: Array,
     result: Sequence[int],
     rank: int,
@@ -150,7 +151,7 @@ def _averaged(
     window = _window(x.shape, result, rank, kernel, stride, padding)
     total = lax.reduce_window(x, np.zeros((), x.dtype), lax.add, **window)
     if divisor:
-        return total / divisor
+        return divide(total, divisor)
     counts = np.ones(())
     for axis in range(x.ndim - rank, x.ndim):
         pad, size = window["padding"][axis][0], x.shape[axis]
@@ -159,18 +160,18 @@ def _averaged(
         ends = np.minimum(starts + window["window_dimensions"][axis], size + margin)
         count = ends - np.maximum(starts, -margin)
         counts = counts * along(count[:1] if np.all(count == count[0]) else count, axis, x.ndim)
-    return total / cast(counts, x.dtype)
+    return divide(total, cast(counts, x.dtype))
 
 
 @rule("avg_pool2d avg_pool3d", widen=True, when=lambda named: named["self"].dtype.is_floating_point)
 def _avg_pool(op: Op, x: Array, *geometry: Any) -> Array:
-    return _averaged(x, op.shape, spatial_rank(op), *geometry)
+    return _averaged(op.divide, x, op.shape, spatial_rank(op), *geometry)
 
 
 @rule("avg_pool2d_backward avg_pool3d_backward", widen=True)
 def _avg_pool_backward(op: Op, grad: Array, x: Array, *geometry: Any) -> Array:
     return transposed(
-        lambda x: _averaged(x, grad.shape, spatial_rank(op), *geometry), x.shape, grad
+        lambda x: _averaged(jnp.divide, x, grad.shape, spatial_rank(op), *geometry), x.shape, grad
     )
 
 
@@ -184,7 +185,9 @@ def _adaptive_windows(size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.minimum(indices, ends[:, None] - 1).astype(np.int32), indices < ends[:, None]
 
 
-def _adaptively_averaged(x: Array, result: Sequence[int]) -> Array:
+def _adaptively_averaged(
+    divide: Callable[[Array, Any], Array], x: Array, result: Sequence[int]
+) -> Array:
     if math.prod(result) == 0:
         return jnp.zeros(result, x.dtype)
     for axis, (size, count) in enumerate(zip(x.shape, result, strict=True)):
@@ -192,22 +195,21 @@ def _adaptively_averaged(x: Array, result: Sequence[int]) -> Array:
             indices, real = _adaptive_windows(size, count)
             real = real.reshape(real.shape + (1,) * (x.ndim - axis - 1))
             total = jnp.where(real, jnp.take(x, indices, axis, mode="clip"), 0).sum(axis + 1)
-            x = total / cast(real.sum(1), x.dtype)
+            x = divide(total, cast(real.sum(1), x.dtype))
         elif size != count:
-            x = x.reshape(*x.shape[:axis], count, size // count, *x.shape[axis + 1 :]).mean(
-                axis + 1
-            )
+            windows = x.reshape(*x.shape[:axis], count, size // count, *x.shape[axis + 1 :])
+            x = divide(windows.sum(axis + 1), size // count)
     return x
 
 
 @rule("_adaptive_avg_pool2d _adaptive_avg_pool3d", widen=True)
 def _adaptive_avg_pool(op: Op, x: Array, size: Any) -> Array:
-    return _adaptively_averaged(x, op.shape)
+    return _adaptively_averaged(op.divide, x, op.shape)
 
 
 @rule("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward", widen=True)
 def _adaptive_avg_pool_backward(op: Op, grad: Array, x: Array) -> Array:
-    return transposed(lambda x: _adaptively_averaged(x, grad.shape), x.shape, grad)
+    return transposed(lambda x: _adaptively_averaged(jnp.divide, x, grad.shape), x.shape, grad)
 
 
 @rule("adaptive_max_pool2d adaptive_max_pool3d")

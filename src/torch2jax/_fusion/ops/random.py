@@ -1,10 +1,13 @@
 """Random draws. They have torch's distributions, but come from JAX's generator."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
+from jax.extend.random import threefry2x32_p
 from jax.scipy import special
 
 from .arrays import cast, is_bool, is_float
@@ -58,11 +61,27 @@ def _geometric(op: Op, like: Array, p: float, generator: None) -> Array:
     return jnp.floor(random.exponential(op.key, op.shape, np.float32) / -jnp.log1p(-p)) + 1
 
 
+def uniform_at(key: Array, whole: Sequence[int], corner: Sequence[Any], shape: tuple) -> Array:
+    """A block of `shape` from a float32 uniform draw of shape `whole`, without drawing the rest.
+
+    Each number is a hash of the key and of the element's flat index, as in `jax.random.uniform`.
+    """
+    dtype = np.uint32 if math.prod(whole) < 2**32 else np.uint64
+    index = jnp.zeros(shape, dtype)
+    for axis, start in enumerate(corner):
+        index = index * dtype(whole[axis]) + lax.broadcasted_iota(dtype, shape, axis)
+        index += cast(start, dtype)
+    high = jnp.zeros_like(index) if dtype == np.uint32 else cast(index >> 32, np.uint32)
+    words = threefry2x32_p.bind(*random.key_data(key), high, cast(index, np.uint32))
+    return cast((words[0] ^ words[1]) >> 9, np.float32) * 2.0**-23
+
+
 def _coins(op: Op, p: Any) -> Array:
     if isinstance(p, Array):
         op.require((p >= 0) & (p <= 1))
-    dtype = np.float64 if getattr(p, "dtype", None) == np.float64 else np.float32
-    return random.uniform(op.key, op.shape, dtype) < cast(p, dtype)
+    if getattr(p, "dtype", None) == np.float64:
+        return random.uniform(op.key, op.shape, np.float64) < p
+    return uniform_at(op.key, op.shape, [0] * len(op.shape), op.shape) < cast(p, np.float32)
 
 
 rule("bernoulli")(lambda op, p, generator: _coins(op, p))

@@ -1,48 +1,77 @@
-"""One direction of one LSTM layer, which torch runs as one operator on the CPU.
+"""One direction of one recurrent layer, as a scan over time."""
 
-torch spells other recurrent layers out step by step.
-"""
-
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .matmul import product
-from .table import Op, rule
+from .table import Op, precision, rule
 
-State = tuple[Array, Array]
+State = Sequence[Array]  # The hidden state, and for an LSTM the cell state.
 
 
-def _lstm(arrays: Any, reverse: bool, has_biases: bool) -> tuple[Array, Array, Array]:
-    x, input_weight, hidden_weight, input_bias, hidden_bias, hidden, cell = arrays
-    drive = product(x, input_weight.T)
-    drive = drive + input_bias + hidden_bias if has_biases else drive
-
-    def step(state: State, drive: Array) -> tuple[State, Array]:
-        write, keep, candidate, show = jnp.split(drive + product(state[0], hidden_weight.T), 4, -1)
+def _cell(kind: str, from_input: Array, from_state: Array, state: State) -> State:
+    if kind == "gru":
+        a, b = jnp.split(from_input, 3, -1), jnp.split(from_state, 3, -1)
+        reset, update = lax.logistic(a[0] + b[0]), lax.logistic(a[1] + b[1])
+        candidate = lax.tanh(a[2] + reset * b[2])
+        return [candidate + update * (state[0] - candidate)]
+    gates = from_input + from_state
+    if kind == "lstm":
+        write, keep, candidate, show = jnp.split(gates, 4, -1)
         cell = lax.logistic(keep) * state[1] + lax.logistic(write) * lax.tanh(candidate)
-        hidden = lax.logistic(show) * lax.tanh(cell)
-        return (hidden, cell), hidden
+        return [lax.logistic(show) * lax.tanh(cell), cell]
+    return [lax.tanh(gates) if kind == "rnn_tanh" else jnp.where(gates <= 0, 0, gates)]
 
-    (hidden, cell), outputs = lax.scan(step, (hidden, cell), drive, reverse=reverse)
-    return outputs, hidden, cell
+
+def _layer(op: Op, kind: str, reverse: bool, *arrays: Array) -> list[Array]:
+    """The hidden state at each step, and then the final state."""
+    x, input_weight, state_weight, input_bias, state_bias, *state = arrays
+    times = functools.partial(jnp.matmul, precision=precision(op.settings.recurrence, x.dtype))
+
+    def step(state: State, from_input: Array) -> tuple[State, Array]:
+        state = _cell(kind, from_input, times(state[0], state_weight.T) + state_bias, state)
+        return state, state[0]
+
+    final, outputs = lax.scan(step, state, times(x, input_weight.T) + input_bias, reverse=reverse)
+    return [outputs, *final]
+
+
+def _backward(function: Callable[..., list[Array]], count: int) -> Callable[..., list[Array]]:
+    """It takes the function's `count` operands, and then a gradient for each result."""
+    return lambda *arrays: list(jax.vjp(function, *arrays[:count])[1](list(arrays[count:])))
+
+
+@rule("torch2jax::recurrence", widen=True)
+def _recurrence(op: Op, arrays: list[Array], kind: str, reverse: bool, counts: list[int]) -> Any:
+    layer: Callable[..., list[Array]] = functools.partial(_layer, op, kind, reverse)
+    return functools.reduce(_backward, counts, layer)(*arrays)
+
+
+# Where `whole_operators.py` leaves an LSTM to torch, the CPU has an operator for each layer.
+
+
+def _mkldnn_layer(op: Op, reverse: bool, has_biases: bool, *arrays: Array) -> list[Array]:
+    biases = arrays[3:5] if has_biases else [jnp.zeros((), arrays[0].dtype)] * 2
+    return _layer(op, "lstm", reverse, *arrays[:3], *biases, *arrays[5:])
 
 
 @rule("mkldnn_rnn_layer", widen=True)
-def _layer(op: Op, *arguments: Any) -> list[Array]:
-    results = _lstm(arguments[:7], reverse=arguments[7], has_biases=arguments[12])
+def _lstm(op: Op, *arguments: Any) -> list[Array]:
     workspace = jnp.zeros(op.shapes[3] or (), jnp.uint8)
-    return [*results, workspace]
+    return [*_mkldnn_layer(op, arguments[7], arguments[12], *arguments[:7]), workspace]
 
 
 @rule("mkldnn_rnn_layer_backward", widen=True)
-def _layer_backward(op: Op, *arguments: Any) -> list[Array]:
-    grads, reverse, has_biases = arguments[10:13], arguments[13], arguments[17]
-    results, pull = jax.vjp(lambda *arrays: _lstm(arrays, reverse, has_biases), *arguments[:7])
-    pairs = zip(grads, results, strict=True)
-    gradients = list(pull(tuple(jnp.zeros_like(y) if g is None else g for g, y in pairs)))
+def _lstm_backward(op: Op, *arguments: Any) -> list[Array]:
+    reverse, has_biases = arguments[13], arguments[17]
+    pairs = zip(arguments[10:13], arguments[7:10], strict=True)
+    grads = [jnp.zeros_like(result) if grad is None else grad for grad, result in pairs]
+    layer = functools.partial(_mkldnn_layer, op, reverse, has_biases)
+    gradients = _backward(layer, 7)(*arguments[:7], *grads)
     if not has_biases:
         gradients[3:5] = [jnp.zeros(shape or ()) for shape in op.shapes[3:5]]
     return gradients

@@ -12,10 +12,8 @@ from .arrays import (
     axes_of,
     axis_of,
     cast,
-    divided,
     index_dtype,
     is_bool,
-    is_complex,
     positions,
     settled,
     widened,
@@ -35,12 +33,6 @@ def _reduction(
     rule(whole, complex_too=complex_too)(lambda op, x, *_: over(op, x, None))
 
 
-def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    if is_complex(x):
-        return jnp.mean(x, axes)
-    return divided(jnp.sum(x, axes), math.prod(x.shape[axis] for axis in axes))
-
-
 def _logsumexp(x: Array, axes: tuple[int, ...]) -> Array:
     x = settled(x)
     peak = jnp.max(x, axes, keepdims=True, initial=-np.inf)
@@ -53,11 +45,17 @@ def _sum(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 _reduction(_sum, "sum.dim_IntList", "sum", complex_too=True)
-_reduction(_mean, "mean.dim", "mean", complex_too=True)
 _reduction(jnp.prod, "prod.dim_int", "prod", complex_too=True)
 _reduction(jnp.max, "amax", "max")
 _reduction(jnp.min, "amin", "min")
 _reduction(_logsumexp, "logsumexp")
+
+
+@rule("mean.dim mean", complex_too=True)
+def _mean(op: Op, x: Array, dims: Any, *_: Any) -> Array:
+    axes = axes_of(x, None if op.node.name == "mean" else dims)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return op.divide(_sum(op.promote(x), axes), count).reshape(op.shape)
 
 
 @rule("nansum")

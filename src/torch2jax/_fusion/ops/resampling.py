@@ -119,7 +119,8 @@ def _brought_inside(place: Array, size: int, padding: int, aligned: bool) -> Arr
     if padding == _REFLECTION and span:
         distance = jnp.where(place < low, low - place, place - low)
         rest = jnp.fmod(distance, span)
-        place = jnp.where(jnp.floor(distance / span) % 2 == 0, rest, span - rest) + low
+        is_mirrored = jnp.fmod(distance, 2 * span) >= span
+        place = jnp.where(is_mirrored, span - rest, rest) + low
     return jnp.where(place <= 0, 0, jnp.where(place >= size - 1, size - 1, place))
 
 

@@ -6,14 +6,29 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ..._base.dtypes import dtype_t2j
 from ..._compat import torch_fx as compat
+from ..._compat.torch_settings import Settings
 from ..graph import Node, Value, find, replace
-from .arrays import cast, compute_dtype, widened
+from .arrays import cast, compute_dtype, divided, widened
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PRECISIONS = {
+    "highest": lax.Precision.HIGHEST,
+    "high": lax.Precision.HIGH,  # TF32 on a GPU, and three bfloat16 passes on a TPU.
+    "medium": lax.Precision.DEFAULT,
+}
+
+
+class Hardware(NamedTuple):
+    """What is certain about where the program will run. The defaults suit every platform."""
+
+    is_cpu: bool = False
+    is_gpu: bool = False
+    may_use_cudnn: bool = False
 
 
 @dataclasses.dataclass
@@ -21,6 +36,7 @@ class Op:
     """A rule's first argument. The rest are all of the operator's, in the order of its schema."""
 
     node: Node
+    hardware: Hardware
     _key: Array | None
     _requirements: list[Array]
 
@@ -43,6 +59,10 @@ class Op:
         return [None if value is None else value.shape for value in self.node.outputs]
 
     @property
+    def settings(self) -> Settings:
+        return self.node.settings
+
+    @property
     def key(self) -> Array:
         assert self._key is not None, f"{self.node.name} is not known to be random."
         return self._key
@@ -57,9 +77,17 @@ class Op:
             operand = cast(operand, self.dtype)
         return cast(operand, self.compute_dtype)
 
+    def divide(self, a: Array, b: Any) -> Array:
+        return divided(a, b, self.hardware.is_cpu)
+
     def require(self, condition: Any) -> None:
         """States what torch checks at run time. Where it fails, the call's results are NaN."""
         self._requirements.append(jnp.all(condition))
+
+
+def precision(setting: str, dtype: Any) -> lax.Precision:
+    """torch's settings are about single precision alone."""
+    return _PRECISIONS[setting if dtype in (np.float32, np.complex64) else "highest"]
 
 
 class Rule(NamedTuple):

@@ -1,0 +1,49 @@
+"""Fused recurrent layers are scans, whose size does not grow with the sequence."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from fused_support import strict
+from support import close, normal, tensor
+from torch import nn
+
+from torch2jax import wrap_module
+
+LAYERS = {
+    "gru": lambda: nn.GRU(3, 4, 2, batch_first=True, bidirectional=True),
+    "tanh": lambda: nn.RNN(3, 4),
+    "relu": lambda: nn.RNN(3, 4, nonlinearity="relu", bias=False),
+    "lstm": lambda: nn.LSTM(3, 4, bidirectional=True),
+}
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_values_and_gradients(kind):
+    net, x = LAYERS[kind](), normal(5, 2, 3)
+    apply, params, state = wrap_module(net, fuse="strict")
+
+    def loss(params, x):
+        results = jax.tree.leaves(apply(params, state, x)[0])
+        return sum(jnp.sin(y).sum() for y in results), results
+
+    step = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    leaf = tensor(x, grad=True)
+    results = jax.tree.leaves(net(leaf))
+    sum(y.sin().sum() for y in results).backward()
+    gradients = {name: weight.grad for name, weight in net.named_parameters()}
+    close(step(params, x), ((gradients, leaf.grad), results), 1e-4)
+    short, long = (step.lower(params, x).as_text() for x in (x, normal(40, 40, 3)))
+    assert short.count("\n") == long.count("\n")
+
+
+def test_a_layer_whose_values_python_reads():
+    """Tensors that the function closes over are no data, so torch computes with them."""
+    net, start = nn.GRU(3, 4), torch.randn(5, 2, 3)
+
+    def fn(x):
+        with torch.enable_grad():
+            leaf = start.clone().requires_grad_()
+            return x * torch.autograd.grad(net(leaf)[0].sum(), leaf)[0].sum().item()
+
+    close(jax.jit(strict(fn))(jnp.ones(2)), fn(torch.ones(2)))
