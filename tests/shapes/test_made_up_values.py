@@ -78,6 +78,7 @@ def test_a_large_size_that_any_data_needs_is_allowed(small_allowance):
     close(jax.jit(torch2jax(fn))(x), fn(tensor(x)), 1e-2)
 
 
+@pytest.mark.filterwarnings("ignore::torch2jax.errors.PerformanceWarning")
 @pytest.mark.parametrize("transform", [jax.vmap, lambda f: jax.vmap(jax.grad(f))])
 def test_an_eager_vmap_tries_its_first_row(transform):
     def fn(x):

@@ -30,6 +30,12 @@ def test_values_and_derivatives(first, options):
     jax.effects_barrier()
 
 
+def test_results_are_on_the_arguments_device(devices):
+    f, device = torch2jax(lambda x: x[x > 0]), devices(2)[1]
+    for x in jax.device_put(list(ROWS[:2]), device):
+        assert f(x).devices() == {device}
+
+
 def test_a_shape_that_depends_on_the_key():
     f = torch2jax(lambda x: x[torch.rand(len(x)) > 0.5])
     x, sizes = jnp.arange(16.0), set()

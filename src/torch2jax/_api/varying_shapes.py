@@ -16,7 +16,9 @@ from .._base.convert import to_array
 from .._compat import jax_api
 from .._execute.retry import may_repeat
 from .._observe.learned import learned
+from .._program.program import Call
 from .._program.signature import Signature
+from .._program.task import Task
 
 
 def take_results(
@@ -29,14 +31,27 @@ def take_results(
     values = list(map(jax_api.concrete, operands))  # A row of a `vmap` has none.
     if any(v is None or (isinstance(v, jax.Array) and len(v.devices()) > 1) for v in values):
         return None
+    if results is not None and Task.of(Call(signature)).has_side_effect:
+        # JAX keeps the outcome of the last program with an effect on each device, and would raise
+        # this error again in `effects_barrier` or at exit. A program that succeeds replaces it.
+        _harmless_effect(jax.device_put(0, _committed_device(values)))
     return results
 
 
+@jax.jit
+def _harmless_effect(placed: jax.Array) -> None:
+    jax.debug.callback(id, placed)
+
+
 def as_arrays(results: list[Tensor], signature: Signature, operands: Sequence[Any]) -> list[Any]:
-    """They go where JAX would put them: on the device of a committed argument, if there is one."""
     arrays = [to_array(tensor, signature.result_label(i)) for i, tensor in enumerate(results)]
-    committed = next((x for x in operands if isinstance(x, jax.Array) and x.committed), None)
-    return arrays if committed is None else jax.device_put(arrays, *committed.devices())
+    return jax.device_put(arrays, _committed_device(operands))
+
+
+def _committed_device(values: Sequence[Any]) -> Any:
+    """Where JAX runs a call with these operands. None is the default device."""
+    committed = (x for x in values if isinstance(x, jax.Array) and x.committed)
+    return next((device for x in committed for device in x.devices()), None)
 
 
 def may_run_again(signature: Signature) -> bool:
