@@ -227,13 +227,9 @@ def test_a_change_that_another_thread_could_have_made_counts_too():
 def test_autocast(platform):
     net, x = torch.nn.Linear(3, 4), normal(2, 3)
     ordinary, f = (torch2jax(net, autocast=jnp.bfloat16, fuse=fuse) for fuse in (False, "strict"))
-    if platform == "gpu":
-        with pytest.raises(ContractError, match="autocast"):
-            f(x)
-        return
     assert f(x).dtype == jnp.bfloat16
     step = lambda f: jax.value_and_grad(lambda x: f(x).astype(jnp.float32).sum())(x)
-    close(step(f), step(ordinary), 1e-6)
+    close(step(f), step(ordinary), 1e-2 if platform == "gpu" else 1e-6)
 
 
 def test_a_cache_that_is_filled_on_first_use_is_no_obstacle():

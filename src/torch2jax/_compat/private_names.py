@@ -15,7 +15,7 @@ SIDE_EFFECTS = "side effects"
 _NEEDED = {
     EVERY_CALL: {
         "torch.Generator": "_cdata",
-        "torch.Tensor": "_base _is_zerotensor _version",
+        "torch.Tensor": "_base _cdata _is_zerotensor _version",
         "torch.nn.Module()": "_buffers _parameters",
         "torch.ops.aten.add.Tensor": "_schema",
         "torch._C": """

@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import fake_tensor
 from torch.distributions import Distribution
-from torch.utils import _python_dispatch
 
-_C: Any = torch._C
+from . import private
+
+_C = private.module("torch._C")
+_torch = private.module("torch")
+_python_dispatch = private.module("torch.utils._python_dispatch")
+fake_tensor = private.module("torch._subclasses.fake_tensor")
+_call_kernel_of = private.getter("torch.ops.aten.add.Tensor._op_dk")
 aten: Any = torch.ops.aten
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -39,8 +43,8 @@ def operator_name(op: Any) -> str:
 
 
 @contextlib.contextmanager
-def fake_tensors() -> Iterator[None]:
-    """Inside, this thread's factory functions make tensors that have no data."""
+def fake_tensors() -> Iterator[Any]:
+    """Inside, this thread's factory functions make tensors that have no data. Yields the mode."""
     mode = fake_tensor.FakeTensorMode()
     mode._allow_unsafe_data_ptr_access = False  # Or an extension would read from null.
     thread = threading.get_ident()
@@ -49,19 +53,33 @@ def fake_tensors() -> Iterator[None]:
         return record.thread != thread
 
     # torch logs a long traceback for each operator that fails on fake tensors.
-    logger = logging.getLogger(fake_tensor.__name__)
-    logger.addFilter(from_other_thread)
+    of_sizes = (f"torch.fx.experimental.{name}" for name in ("symbolic_shapes", "recording"))
+    loggers = [logging.getLogger(name) for name in (fake_tensor.__name__, *of_sizes)]
+    for logger in loggers:
+        logger.addFilter(from_other_thread)
     try:
         with _python_dispatch._disable_current_modes(), mode:
-            yield
+            yield mode
     finally:
-        logger.removeFilter(from_other_thread)
+        for logger in loggers:
+            logger.removeFilter(from_other_thread)
+
+
+def identity(tensor: Tensor) -> int:
+    """Like `id`, but it follows the tensor when `torch.utils.swap_tensors` swaps two objects."""
+    with _C.DisableTorchFunction():
+        return tensor._cdata
 
 
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     with _python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
         yield
+
+
+def is_bare_zero(tensor: Tensor) -> bool:
+    """Forward mode stands for a zero tangent by a tensor without data, which may not be a fake."""
+    return tensor._is_zerotensor()
 
 
 def handles_own_operators(kind: type) -> bool:
@@ -83,7 +101,7 @@ def in_backward_pass() -> bool:
 
 def assert_on_device(condition: Tensor) -> None:
     """An assertion that is an operator, where Python's would be a branch."""
-    torch._assert_async(condition.all())
+    _torch._assert_async(condition.all())
 
 
 # Schemas
@@ -116,6 +134,11 @@ def returned_parameters(op: Any) -> tuple[str | None, ...]:
     )
 
 
+def returns_views(op: Any) -> bool:
+    """The schemas of the unsafe operators hide that from autograd."""
+    return op.is_view or op.name().startswith(("aten::unsafe_split", "aten::_unsafe_view"))
+
+
 def changes_only_metadata(op: Any) -> bool:
     """True for `squeeze_`, `resize_` and their like."""
     return torch.Tag.inplace_view in op.tags
@@ -142,13 +165,6 @@ def functional_variant(op: Any) -> Any:
     return None
 
 
-def draws_random_numbers(op: Any, named: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in op.name():
-        return False
-    switched_off = named.get("train") is False or named.get("training") is False
-    return not switched_off and named.get("dropout_p") != 0
-
-
 # Operators in terms of others
 
 
@@ -161,7 +177,7 @@ def _has_kernel(op: Any, key: str) -> bool:
 def implicit_kernel(op: Any) -> Callable[..., Any] | None:
     """The definition of an operator that autograd takes apart, unless inference mode is on."""
     if _has_kernel(op, "CompositeImplicitAutograd") and not _has_kernel(op, "CPU"):
-        return functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+        return functools.partial(_call_kernel_of(op), torch.DispatchKey.CompositeImplicitAutograd)
     return None
 
 
@@ -169,24 +185,10 @@ def decomposition(op: Any) -> Callable[..., Any] | None:
     """torch's Python definition of `op` in terms of other operators."""
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
-    return torch._decomp.decomposition_table.get(op)
+    return _torch._decomp.decomposition_table.get(op)
 
 
-# Settings
-
-
-def matmul_precision() -> str:
-    """One of "highest", "high" and "medium"."""
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # From torch 2.9 it refuses once the newer setting has been used.
-        return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
-
-
-def convolution_precision() -> str:
-    cudnn: Any = torch.backends.cudnn
-    tf32 = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
-    return "high" if tf32 else "highest"
+# Switches that libraries read
 
 
 class _ValidationSwitch:
@@ -214,6 +216,9 @@ _validation_lock = threading.Lock()
 @contextlib.contextmanager
 def distributions_unvalidated(on_skip: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Calls `on_skip` in place of the checks of `torch.distributions`, on this thread alone."""
+    if not private.exists(private.find("torch.distributions.Distribution._validate_args")):
+        yield
+        return
     entry = threading.get_ident(), on_skip
     with _validation_lock:
         current = vars(Distribution)["_validate_args"]
@@ -228,3 +233,27 @@ def distributions_unvalidated(on_skip: Callable[[], None] = lambda: None) -> Ite
             current = vars(Distribution)["_validate_args"]
             if not _unvalidated and isinstance(current, _ValidationSwitch):
                 Distribution._validate_args = current.default
+
+
+_is_compiling = torch.compiler.is_compiling
+_compiling_threads: list[int] = []
+_compiling_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def seemingly_compiling() -> Iterator[None]:
+    """`torch.compiler.is_compiling()` is true, on this thread alone. torch's own flag is global."""
+
+    def is_compiling() -> bool:
+        return _is_compiling() or threading.get_ident() in _compiling_threads
+
+    with _compiling_lock:
+        _compiling_threads.append(threading.get_ident())
+        torch.compiler.is_compiling = is_compiling
+    try:
+        yield
+    finally:
+        with _compiling_lock:
+            _compiling_threads.remove(threading.get_ident())
+            if not _compiling_threads:
+                torch.compiler.is_compiling = _is_compiling

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._compat import torch_fx as compat
 from .graph import Node, Value, replace
+from .layouts import GuessedStrides
 from .untraceable import Untraceable
 
 _RESHAPES = {
@@ -39,11 +40,14 @@ class Root:
     closed_over: bool = False
     read_only: str | None = None  # Why a write cannot be traced. It completes "a tensor ...".
     writes: int = 0
+    has_guessed_strides: bool = False  # See layouts.py.
+    # Guessed strides have decided whether this memory is shared, as in a `reshape`.
+    has_guessed_aliases: bool = False
 
     @classmethod
     def like(cls, tensor: Tensor, value: Value, closed_over: bool = False) -> "Root":
         read_only = "that it closes over" if closed_over else None
-        return cls(value, tensor.stride(), int(tensor.storage_offset()), closed_over, read_only)
+        return cls(value, tensor.stride(), tensor.storage_offset(), closed_over, read_only)
 
     @property
     def root(self) -> "Root":
@@ -85,6 +89,8 @@ class Aliases:
     def write(self, alias: Alias, value: Value) -> None:
         if alias.root.read_only:
             raise Untraceable(f"writes to a tensor {alias.root.read_only}")
+        if alias.root.has_guessed_aliases:
+            raise GuessedStrides("writes to a reshaped tensor that may be a view or a copy")
         value = self.conformed(value, alias.value.shape, alias.value.dtype)
         while isinstance(alias, View):
             value = self._put_back(alias, value)
@@ -103,6 +109,8 @@ class Aliases:
     def memory(self, root: Root) -> Alias:
         """A flat view of `root` in the order of its memory, which is what `as_strided` indexes."""
         shape, dtype = root.value.shape, root.value.dtype
+        if root.value.is_dynamic:
+            raise Untraceable("uses as_strided on a tensor whose size depends on data")
         order = sorted(range(len(shape)), key=lambda axis: -root.strides[axis])
         permuted, size = [shape[axis] for axis in order], math.prod(shape)
         for place, axis in enumerate(order):

@@ -1,20 +1,23 @@
 """Traces a torch function to a graph of ATen operators."""
 
+import copy
 import dataclasses
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._compat import torch_fx as compat
-from .checks import Checks, Site
+from . import selection_rules, selections
+from .checks import Checks, Question, Site, at_site, only_path
 from .emit import has_rule
-from .graph import Graph, Node, Value, flatten, needed_for, replace
+from .graph import Graph, Node, Value, find, flatten, needed_for, replace
 from .guard import Guard
+from .layouts import GuessedStrides
 from .recorder import Recorder
-from .untraceable import Untraceable
+from .untraceable import Raised, Untraceable
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,57 +27,103 @@ class Captured(Graph):
     constants: dict[Value, Tensor]
     # Closed-over tensors whose values it has built in, as when it takes a shape from a mask.
     inspected: tuple[Tensor, ...] = ()
-    checks: tuple[Site, ...] = ()
+    # The answers that pass the function's own checks on data. See checks.py.
+    answers: Mapping[Question, bool] = dataclasses.field(default_factory=dict)
 
 
-def capture(function: Callable[..., Sequence[Tensor]], example_types: Sequence[Any]) -> Captured:
+def capture(
+    function: Callable[..., Sequence[Tensor]],
+    example_types: Sequence[Any],
+    reset: Callable[[], None] = lambda: None,
+    answers: Mapping[Question, bool] | None = None,
+) -> Captured:
     """The graph of `function(*tensors)`, with no dead code.
 
     Each example type has a `shape` and a torch `dtype`. The function gets CPU tensors without data,
     which it may write to. It raises `Untraceable` if the graph would depend on their values, or if
     the function has an effect that a graph would lose.
+
+    The function may be traced several times, and `reset` runs before each. `answers` come from an
+    earlier capture of the same code, whose checks then need not be examined again.
     """
-    captured = _trace(function, [Value.like(example) for example in example_types])
+    real_strides = False
+
+    def trace(checks: Checks) -> Captured:
+        reset()
+        return _trace(function, list(map(Value.like, example_types)), checks, real_strides)
+
+    try:
+        captured, checks = only_path(trace, answers or {})
+    except GuessedStrides:
+        real_strides = True
+        captured, checks = only_path(trace, answers or {})
+    captured.answers = checks.asked
+    for site in checks.sites if answers is None else ():
+        _require_uncaught(trace, checks.asked, site)
+    if any(node.is_dynamic for node in captured.nodes):
+        selections.replace_masks(captured, selection_rules.find_rule)
     _decompose(captured, {})
     return captured
 
 
 def _trace(
-    function: Callable[..., Any], inputs: list[Value], failing: Site | None = None
+    function: Callable[..., Any],
+    inputs: list[Value],
+    checks: Checks | None = None,
+    real_strides: bool = False,
 ) -> Captured:
-    checks = Checks(failing)
-    with compat.distributions_unvalidated(lambda: checks.reach(ValueError)), compat.fake_tensors():
-        recorder = Recorder(checks)
-        tensors = [recorder.new_tensor(value) for value in inputs]
+    def skip_validation() -> None:
+        if checks is not None:
+            checks.reach(ValueError)
+
+    with compat.distributions_unvalidated(skip_validation), compat.fake_tensors() as fake_mode:
+        recorder = Recorder(fake_mode, checks, real_strides)
+        tensors, guard = [recorder.new_tensor(value) for value in inputs], Guard(recorder)
         try:
-            with recorder, Guard(recorder):
+            with recorder, guard:
                 results = flatten(function(*tensors))
+            guard.require_numbers_only_checked()
             outputs = replace(results, Tensor, recorder.read)
-        except Exception as error:
-            stack = traceback.extract_tb(error.__traceback__)
-            reason = f"raises {type(error).__name__} on tensors without data ({error})"
-            reason = error.reason if isinstance(error, Untraceable) else reason
-            raise recorder.refusal or Untraceable.at(reason, stack) from error
+        except (Exception, SystemExit) as error:
+            raise recorder.refusal or _as_untraceable(error, guard) from error
         finally:
             recorder.restore_gradients()
     if recorder.refusal is not None:
         raise recorder.refusal
+    if recorder.latest_size and any(value.is_dynamic for value in find(outputs, Value)):
+        raise recorder.latest_size
+    for assertion in recorder.sizes.assertions():
+        recorder.append(assertion)
     nodes, values = needed_for(recorder.nodes, outputs, checks=True)
     literals = {value: t for value, t in recorder.literals.items() if value in values}
     constants = {value: t for value, t in recorder.constants.items() if value in values}
     inspected = tuple(recorder.constants[value] for value in recorder.inspected)
-    return Captured(inputs, nodes, outputs, literals, constants, inspected, tuple(checks.sites))
+    return Captured(inputs, nodes, outputs, literals, constants, inspected)
 
 
-def require_uncaught(function: Callable[..., Any], types: Sequence[Any], check: Site) -> None:
-    """Raises `Untraceable` if the function carries on after this check has failed."""
+def _as_untraceable(error: BaseException, guard: Guard) -> Untraceable:
+    stack = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, Untraceable):
+        return error.at(error.reason, stack) if error.filename is None else copy.copy(error)
+    if isinstance(error, TypeError) and guard.unread:  # C code has been given such a number.
+        return guard.unread[-1].refusal
+    summary = str(error).partition("\n")[0]
+    return Raised.at(f"raises {type(error).__name__} on tensors without data ({summary})", stack)
+
+
+def _require_uncaught(
+    trace: Callable[[Checks], Captured], answers: Mapping[Question, bool], site: Site
+) -> None:
+    """Raises `Untraceable` if the function carries on after torch's check at `site` has failed."""
+    checks = Checks(answers, site)
     try:
-        _trace(function, [Value.like(example) for example in types], check)
-    except Untraceable as error:
-        if not isinstance(error.__cause__, Untraceable | None):  # The function has raised.
+        trace(checks)
+    except Raised:
+        if checks.asked.keys() <= answers.keys():  # With other answers, it might not raise.
             return
-    stack = [traceback.FrameSummary(filename, line, "") for filename, line in check]
-    raise Untraceable.at("catches the error that bad values would cause", stack)
+    except Untraceable:
+        pass
+    raise at_site("catches the error that bad values would cause", site)
 
 
 def _decompose(graph: Graph, known: dict[str, Graph | None], open_ops: tuple = ()) -> None:
@@ -84,7 +133,9 @@ def _decompose(graph: Graph, known: dict[str, Graph | None], open_ops: tuple = (
     means that only live nodes are, and that a decomposition's strides and aliases reach no one.
     """
     for node in graph.nodes:
-        if has_rule(node) or node.op in open_ops or compat.written_parameters(node.op):
+        if has_rule(node) or node.is_dynamic:
+            continue
+        if node.op in open_ops or compat.written_parameters(node.op):
             continue
         key = repr((node.op, node.args, node.kwargs))
         if key not in known:

@@ -1,30 +1,104 @@
-"""The places where torch would check values and raise, but a trace does not.
+"""Tells a check on data, which can only raise, from a branch on data.
 
-A function that catches such an error, to try again with jitter for example, branches on data. Only
-a second trace, in which the check does fail, shows whether it does.
+A check needs no branch in the graph: the trace follows the path that passes it, and asserts the
+condition, so that the results are marked wherever torch would have raised. To know that the other
+path does raise, the function is traced along that one too.
+
+The same goes for torch's own checks, which a trace skips. A function that catches such an error, to
+try again with jitter for example, branches on data. A trace in which the check fails shows that.
 """
 
+import collections
 import inspect
 import traceback
+import types
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-from .untraceable import is_library_file
+from .untraceable import Raised, Untraceable, is_library_file
 
 Site = tuple[tuple[str, int], ...]  # The files and lines of the user's frames, outermost first.
+# Python asks whether a tensor is true. The number counts the earlier questions at the same site.
+Question = tuple[Site, int]
+Result = TypeVar("Result")
+
+BRANCH = "reads a tensor's value into Python, as `if x > 0` or .item() do"
+_MAX_QUESTIONS = 100  # Each takes one more trace, and a `while` loop would ask without end.
 
 
 class Checks:
-    """Make it in the frame that calls the function. The check at `failing` raises."""
+    """The checks of one trace. Make it in a frame that is on the stack throughout that trace."""
 
-    def __init__(self, failing: Site | None) -> None:
-        self._failing = failing
+    def __init__(self, answers: Mapping[Question, bool], failing: Site | None = None) -> None:
+        """A question that `answers` lacks gets True. torch's own check at `failing` raises."""
+        self._answers, self._failing = answers, failing
         self._depth = sum(1 for _ in traceback.walk_stack(inspect.currentframe())) - 1
-        self.sites: dict[Site, None] = {}  # Those at which something might catch an error.
+        self._counts: collections.Counter[Site] = collections.Counter()
+        self.asked: dict[Question, bool] = {}
+        self.sites: dict[Site, None] = {}  # Those at which something might catch torch's error.
+
+    def answer(self) -> bool:
+        if len(self.asked) == _MAX_QUESTIONS:
+            raise Untraceable(BRANCH)
+        site = _site(self._user_frames())
+        question = site, self._counts[site]
+        self._counts[site] += 1
+        return self.asked.setdefault(question, self._answers.get(question, True))
 
     def reach(self, error: type[Exception]) -> None:
-        stack = list(traceback.walk_stack(inspect.currentframe()))[: -self._depth]
-        codes = [(f.f_code, line) for f, line in stack if not is_library_file(f.f_code.co_filename)]
-        if any(code.co_exceptiontable for code, _ in codes):  # Other code has no `try` at all.
-            site = tuple((code.co_filename, line) for code, line in reversed(codes))
-            self.sites[site] = None
-            if site == self._failing:
+        """Stands for one of torch's own checks."""
+        frames = self._user_frames()
+        if any(code.co_exceptiontable for code, _ in frames):  # Other code has no `try` at all.
+            self.sites[_site(frames)] = None
+            if _site(frames) == self._failing:
                 raise error("torch2jax made this check fail, to see whether that is caught.")
+
+    def _user_frames(self) -> list[tuple[types.CodeType, int]]:
+        stack = list(traceback.walk_stack(inspect.currentframe()))[: -self._depth]
+        return [(f.f_code, line) for f, line in stack if not is_library_file(f.f_code.co_filename)]
+
+
+def _site(frames: list[tuple[types.CodeType, int]]) -> Site:
+    return tuple((code.co_filename, line) for code, line in reversed(frames))
+
+
+def at_site(reason: str, site: Site) -> Untraceable:
+    return Untraceable.at(reason, [traceback.FrameSummary(file, line, "") for file, line in site])
+
+
+def only_path(
+    trace: Callable[[Checks], Result], known: Mapping[Question, bool]
+) -> tuple[Result, Checks]:
+    """The one trace in which the function does not raise, out of those for all possible answers.
+
+    Questions that are `known` to be checks get the answer that passes them, and no other.
+    """
+    pending, first_error = [dict(known)], None
+    ending: tuple[Result | Raised, Checks] | None = None
+    for _ in range(2 * _MAX_QUESTIONS):
+        answers = pending.pop()
+        checks, outcome = Checks(answers), None
+        try:
+            outcome = trace(checks)
+        except Raised as error:
+            first_error = first_error or error
+            outcome = None if error.is_deliberate else error
+        if outcome is not None and ending is not None:
+            fork = next(q for q, a in checks.asked.items() if ending[1].asked.get(q) != a)
+            raise at_site(BRANCH, fork[0])
+        if outcome is not None:
+            ending = outcome, checks
+        for question, answer in checks.asked.items():
+            if question not in answers:
+                pending.append(answers | {question: not answer})
+                answers[question] = answer
+        if not pending:
+            break
+    else:
+        raise at_site(BRANCH, next(iter(checks.asked))[0])
+    if ending is None:
+        assert first_error is not None
+        raise first_error
+    if isinstance(ending[0], Raised):
+        raise ending[0]
+    return ending[0], ending[1]

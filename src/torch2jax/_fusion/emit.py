@@ -25,7 +25,7 @@ _ANY_HARDWARE = Hardware()
 
 def has_rule(node: Node) -> bool:
     """Whether `Emitter.evaluate` can do this node. That may depend on dtypes and arguments."""
-    return node.parts is not None or find_rule(node) is not None
+    return not node.is_dynamic and (node.parts is not None or find_rule(node) is not None)
 
 
 @contextlib.contextmanager

@@ -7,23 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import symbolic_sizes, torch_settings
 from .._compat import torch_fx as compat
-from .._compat import torch_settings
+from .._compat.symbolic_sizes import Expression
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
     """A tensor that never changes. It has no strides: a view is a value like any other."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # Integers, and an `Expression` for a size that depends on data.
     dtype: torch.dtype
 
     @classmethod
     def like(cls, tensor: Any) -> "Value":
-        return cls(tuple(tensor.shape), tensor.dtype)
+        return cls(tuple(map(symbolic_sizes.plain, tensor.shape)), tensor.dtype)
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether a size depends on data. Such a value cannot be an array of XLA's."""
+        return any(isinstance(size, Expression) for size in self.shape)
 
 
-def replace(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def replace(tree: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     """Maps over each `kind` in an operator's arguments or results."""
     if isinstance(tree, kind):
         return function(tree)
@@ -67,6 +73,8 @@ class Node:
     parts: "Graph | None" = None  # A decomposition with the node's `operands` as its inputs.
     # Torch's precision and determinism at the time when the operator ran.
     settings: torch_settings.Settings = dataclasses.field(default_factory=torch_settings.current)
+    # The values that have the data-dependent sizes which its shapes and arguments mention.
+    sized_by: list[Value] = dataclasses.field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -75,7 +83,11 @@ class Node:
     @property
     def operands(self) -> list[Value]:
         """In order, with repeats."""
-        return find((self.args, self.kwargs), Value)
+        return find((self.args, self.kwargs), Value) + self.sized_by
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self.sized_by) or any(value and value.is_dynamic for value in self.outputs)
 
     @property
     def is_check(self) -> bool:
@@ -87,13 +99,18 @@ class Node:
         named = compat.named_arguments(self.op, self.args, self.kwargs)
         given = [*list(named)[: len(self.args)], *self.kwargs]
         named = {name: replace(named[name], Value, tensors.__getitem__) for name in given}
+        if self.sized_by:
+            pairs = (zip(v.shape, tensors[v].shape, strict=True) for v in self.sized_by)
+            sizes = {size: n for pair in pairs for size, n in pair if isinstance(size, Expression)}
+            named = replace(named, Expression, lambda size: symbolic_sizes.evaluated(size, sizes))
         written = [name for name in compat.written_parameters(self.op) if name in named]
         named |= {name: replace(named[name], Tensor, Tensor.clone) for name in written}
         args = list(named.values())[: len(self.args)]
-        results = self.op(*args, **{name: named[name] for name in self.kwargs})
+        # A value has no strides, so its tensor may have ones that allow no view.
+        op = torch.reshape if self.name in ("view", "_unsafe_view") else self.op
+        results = op(*args, **{name: named[name] for name in self.kwargs})
         results = flatten(results) + find([named[name] for name in written], Tensor)
-        pairs = zip(self.outputs, results, strict=True)
-        return {value: tensor for value, tensor in pairs if value is not None}
+        return {v: t for v, t in zip(self.outputs, results, strict=True) if v is not None}
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,11 +9,23 @@ from torch.overrides import TorchFunctionMode
 from .._compat import signals
 from .._compat import torch_fx as compat
 from .._observe.tensor_writes import SET_DATA, is_alias
-from .graph import find
+from .graph import Value, find
+from .layouts import GuessedStrides
 from .recorder import Recorder
+from .rewrites import WITHOUT_COUNTS
+from .unread import UnreadNumber
 
 _READERS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr}
 _FROM_LISTS = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
+# The functions that return a view if the strides allow it, and otherwise a copy.
+_VIEWS_OR_COPIES = {
+    *(Tensor.contiguous, Tensor.reshape, Tensor.reshape_as, Tensor.flatten, Tensor.ravel),
+    *(torch.reshape, torch.flatten, torch.ravel),
+}
+_BY_STRIDES = {
+    *(Tensor.as_strided, Tensor.as_strided_scatter),
+    *(torch.as_strided, torch.as_strided_copy, torch.as_strided_scatter),
+}
 
 
 class Guard(TorchFunctionMode):
@@ -22,10 +34,23 @@ class Guard(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
+        self.unread: list[UnreadNumber] = []
+
+    def require_numbers_only_checked(self) -> None:
+        """Call it once the function has returned."""
+        for number in self.unread:
+            number.require_only_compared()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signals.deliver()
-        if func in _READERS:
+        if func in (Tensor.item, Tensor.__format__) and self._is_unknown_number(args[0]):
+            self.unread.append(UnreadNumber(args[0], self._recorder))
+            return self.unread[-1] if func is Tensor.item else format(self.unread[-1])
+        if func is Tensor.__bool__ and self._is_unknown_number(args[0]):
+            args = (args[0] != 0,)
+        elif func in _BY_STRIDES and self._recorder.has_guessed_strides(args[:1]):
+            raise self._recorder.refuse("uses as_strided on unknown strides", GuessedStrides)
+        elif func in _READERS:
             # A fake tensor makes its list with operators, and the recorder judges those.
             if func is not Tensor.tolist or not isinstance(args[0], compat.FakeTensor):
                 reason = f"takes a tensor's values out of torch, by {func.__name__}"
@@ -40,10 +65,19 @@ class Guard(TorchFunctionMode):
             )
         elif func is Tensor.__getitem__:
             args = self._without_scalar_indices(*args)
+        elif func in WITHOUT_COUNTS and args and Value.like(args[0]).is_dynamic:
+            func = WITHOUT_COUNTS[func]
         result = func(*args, **(kwargs or {}))
+        if func in _VIEWS_OR_COPIES or "memory_format" in (kwargs or ()):
+            for source in find((args, kwargs), Tensor)[:1]:
+                self._recorder.note_view_or_copy([source, *find(result, Tensor)])
         if func is torch.nn.functional.one_hot:  # It skips its range check for fake tensors.
             compat.assert_on_device(result.any(-1))
         return result
+
+    def _is_unknown_number(self, x: Tensor) -> bool:
+        is_number = x.dtype != torch.bool and Value.like(x).shape.count(1) == x.dim()
+        return is_number and self._recorder.is_data(x, closure_is_fixed=True)
 
     def _is_list_of_data(self, value: Any) -> bool:
         tensors = find(value, compat.FakeTensor) if isinstance(value, list | tuple) else []

@@ -24,7 +24,7 @@ from .autocast import AutocastRules
 from .capture import Captured
 from .constants import Constant, constant_for
 from .graph import Value
-from .tracing import require_traceable_gradient, trace
+from .tracing import as_traced, require_traceable_gradient, trace
 from .untraceable import Untraceable
 
 
@@ -120,6 +120,10 @@ class Plan:
         purity.require_no_known_effect(signature)
         call = Call(signature)
         forward, rules = self._first_trace(call, on_cuda=device.type != "cpu")
+        if learned[signature].observations is None:  # The trace may have found a better path.
+            with as_traced(signature):
+                purity.observe_without_data(signature)
+            purity.require_no_known_effect(signature)
         if learned[signature].observations is None:
             raise Untraceable("needs data to run, which output_shapes= rules out while JAX traces")
         self.constants = [constant_for(tensor) for tensor in forward.constants.values()]

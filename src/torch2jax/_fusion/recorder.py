@@ -17,10 +17,13 @@ from torch import Tensor
 from .._base.dtypes import dtype_t2j
 from .._compat import torch_api
 from .._compat import torch_fx as compat
+from .._compat.torch_fx import identity
+from . import layouts
 from .aliases import Alias, Aliases, Root, View
-from .checks import Checks
+from .checks import BRANCH, Checks
 from .graph import Node, Value, find, flatten, needed_for, replace
 from .rewrites import REWRITES
+from .sizes import Sizes
 from .untraceable import Untraceable
 
 aten = compat.aten
@@ -37,18 +40,22 @@ _FILLS: dict[str, Any] = {
 
 
 class Recorder(compat.TorchDispatchMode):
-    """Use it inside `compat.fake_tensors()`."""
+    """Use it inside `compat.fake_tensors()`, which gives `fake_mode`."""
 
-    def __init__(self, checks: Checks) -> None:
+    def __init__(self, fake_mode: Any, checks: Checks | None, real_strides: bool = False) -> None:
+        """Without `checks`, the function may not ask whether a tensor is true."""
         super().__init__()
-        self._checks = checks
+        self.checks, self._real_strides = checks, real_strides
+        self.sizes = Sizes(fake_mode, self._on_branch_on_size)
+        self._open_operators = 0
+        self.latest_size: Untraceable | None = None  # Blames the line that made it.
         self.nodes: list[Node] = []
         self.literals: dict[Value, Tensor] = {}
         self.constants: dict[Value, Tensor] = {}
         self.inspected: set[Value] = set()  # The constants whose values have shaped the graph.
         self.refusal: Untraceable | None = None
-        self._aliases = Aliases(self.nodes.append)
-        # By `id`. The tensors are held too, so that no id is used twice.
+        self._aliases = Aliases(self.append)
+        # By `identity`. The tensors are held too, so that no identity is used twice.
         self._tensors: dict[int, tuple[Tensor, Alias]] = {}
         self._stand_ins: dict[int, Tensor] = {}
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
@@ -62,15 +69,22 @@ class Recorder(compat.TorchDispatchMode):
     def read(self, tensor: Tensor) -> Value:
         return self._aliases.read(self._alias(self._fake(tensor)))
 
-    def refuse(self, reason: str) -> Untraceable:
+    def append(self, node: Node) -> None:
+        self.sizes.link(node)
+        self.nodes.append(node)
+
+    def error_here(self, reason: str, kind: type[Untraceable] = Untraceable) -> Untraceable:
+        return kind.at(reason, traceback.extract_stack()[self._depth :])
+
+    def refuse(self, reason: str, kind: type[Untraceable] = Untraceable) -> Untraceable:
         """An error to raise. It is also kept, since the function may catch it and carry on."""
-        error = Untraceable.at(reason, traceback.extract_stack()[self._depth :])
+        error = self.error_here(reason, kind)
         self.refusal = self.refusal or error
         return error
 
     def is_data(self, tensor: Tensor, closure_is_fixed: bool = False) -> bool:
         """Whether it depends on an argument, on something closed over or on a random draw."""
-        if id(tensor) not in self._tensors:
+        if identity(tensor) not in self._tensors:
             return not closure_is_fixed
         nodes, values = needed_for(self.nodes, [self.read(tensor)], checks=False)
         sources = values.difference(*(node.outputs for node in nodes))
@@ -79,9 +93,26 @@ class Recorder(compat.TorchDispatchMode):
         return may_draw or not sources <= self.literals.keys()
 
     def forbid_writes(self, tensors: Sequence[Tensor], why: str) -> None:
-        for tensor in map(torch_api.unwrapped, tensors):
-            if id(tensor) in self._tensors:
-                self._alias(tensor).root.read_only = why
+        for root in self._roots(tensors):
+            root.read_only = why
+
+    def note_view_or_copy(self, tensors: Sequence[Tensor]) -> None:
+        """The strides of the first tensor have decided whether the others share its memory."""
+        if self.has_guessed_strides(tensors[:1]):
+            for root in self._roots(tensors):
+                root.has_guessed_aliases = True
+
+    def has_guessed_strides(self, tensors: Sequence[Tensor]) -> bool:
+        return any(root.has_guessed_strides for root in self._roots(tensors))
+
+    def _roots(self, tensors: Sequence[Tensor]) -> list[Root]:
+        entries = (self._tensors.get(identity(torch_api.unwrapped(t))) for t in tensors)
+        return [entry[1].root for entry in entries if entry is not None]
+
+    def _on_branch_on_size(self) -> None:
+        if not self._open_operators:  # A fake kernel may catch the error, and manage without.
+            error = self.error_here("needs a size that comes from a tensor's values in Python")
+            self.refusal = self.refusal or (error if error.filename else self.latest_size)
 
     def restore_gradients(self) -> None:
         """`backward()` sets `.grad` with no operator, so it is found and undone afterwards."""
@@ -95,15 +126,19 @@ class Recorder(compat.TorchDispatchMode):
             return _CPU
         if any(map(compat.handles_own_operators, types)):
             return NotImplemented
-        if op is aten._linalg_check_errors.default:
-            self._checks.reach(torch.linalg.LinAlgError)
+        if op is aten._linalg_check_errors.default and self.checks:
+            self.checks.reach(torch.linalg.LinAlgError)
+        self._open_operators += 1
         try:
             return self._dispatch(op, args, kwargs or {})
         except Untraceable as error:
-            raise self.refuse(error.reason) from None
+            raise self.refuse(error.reason, type(error)) from None
         except Exception as error:  # Perhaps a limit of fake tensors, so it must not be handled.
-            self.refuse(f"cannot run {op} without data ({type(error).__name__}: {error})")
+            summary = str(error).partition("\n")[0]
+            self.refuse(f"cannot run {op} without data ({type(error).__name__}: {summary})")
             raise
+        finally:
+            self._open_operators -= 1
 
     def _dispatch(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "profiler":
@@ -128,27 +163,30 @@ class Recorder(compat.TorchDispatchMode):
     # Tensors
 
     def _bind(self, tensor: Tensor, alias: Alias) -> Tensor:
-        self._tensors[id(tensor)] = tensor, alias
+        self._tensors[identity(tensor)] = tensor, alias
         return tensor
 
     def _alias(self, fake: Tensor) -> Alias:
-        return self._tensors[id(fake)][1]
+        return self._tensors[identity(fake)][1]
 
     def _fake(self, tensor: Tensor) -> Tensor:
         """`tensor` itself, or the fake that stands in for it if the function closes over it."""
-        if id(tensor) in self._tensors:
+        if identity(tensor) in self._tensors:
             return tensor
+        if compat.is_bare_zero(tensor):
+            zeros = {"dtype": tensor.dtype, "device": _CPU}
+            return self._functional(aten.zeros.default, (tensor.shape,), zeros)
         if isinstance(tensor, compat.FakeTensor) or tensor.is_meta:
             raise Untraceable("closes over a tensor that has no data")
-        if id(tensor) not in self._stand_ins:
+        if identity(tensor) not in self._stand_ins:
             value = _value_like(tensor)
             fake = torch.empty_strided(value.shape, tensor.stride(), dtype=value.dtype, device=_CPU)
             root = Root.like(tensor, value, closed_over=True)
-            self._stand_ins[id(tensor)] = self._bind(fake, root)
+            self._stand_ins[identity(tensor)] = self._bind(fake, root)
             self.constants[value] = tensor
             if tensor.is_leaf and tensor.requires_grad:
                 self._gradients.append((tensor, tensor.grad))
-        return self._stand_ins[id(tensor)]
+        return self._stand_ins[identity(tensor)]
 
     def _literal(self, tensor: Tensor) -> Tensor:
         value = _value_like(tensor)
@@ -171,16 +209,16 @@ class Recorder(compat.TorchDispatchMode):
     def _record(self, op: Any, args: tuple, kwargs: dict[str, Any], results: Sequence) -> Node:
         outputs = [_value_like(t) if isinstance(t, Tensor) else None for t in results]
         args, kwargs = replace((args, kwargs), Tensor, self.read)
-        node, named = Node(op, args, kwargs, outputs), compat.named_arguments(op, args, kwargs)
-        if compat.draws_random_numbers(op, named):
-            if named.get("generator") is not None:
+        node = Node(op, args, kwargs, outputs)
+        if torch_api.draws_random_numbers(op, args, kwargs):
+            if compat.named_arguments(op, args, kwargs).get("generator") is not None:
                 raise Untraceable("draws from a torch.Generator of its own")
             if compat.in_backward_pass():
                 raise Untraceable("draws random numbers in a backward pass, as a checkpoint does")
             node.ordinal = next(self._ordinals)
         if op.namespace not in ("aten", "prims", "torch2jax"):
             node.foreign_ordinal = next(self._foreign_ordinals)
-        self.nodes.append(node)
+        self.append(node)
         return node
 
     def _functional(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -190,31 +228,67 @@ class Recorder(compat.TorchDispatchMode):
                 rewritten = REWRITES[name](op, *compat.named_arguments(op, args, kwargs).values())
             if rewritten is not None:
                 return rewritten
-        if op.is_view and not isinstance(args[0], Tensor):
+        is_view = compat.returns_views(op)
+        if is_view and not isinstance(args[0], Tensor):
             args = self._number_as_tensor(args[0]), *args[1:]
+        operands = find((args, kwargs), Tensor)
         if torch.Tag.data_dependent_output in op.tags:
-            return self._with_data(op, args, kwargs)
+            return self._read(op, args, kwargs)
         try:
-            results = op(*args, **kwargs)
+            results = self._fake_results(op, args, kwargs)
         except compat.NEEDS_DATA:
-            return self._with_data(op, args, kwargs)
+            if not any(self.is_data(tensor, closure_is_fixed=True) for tensor in operands):
+                return self._read(op, args, kwargs)
+            results = self._with_new_sizes(op, args, kwargs)
         if results is not None and not find(results, Tensor):
             return results  # A question about shapes.
         if name == "as_strided":
             return self._bind(results, self._strided(args[0], results))
         # A fake kernel may hand back its argument, where the real one makes a tensor.
-        results = replace(results, Tensor, lambda t: aten.alias(t) if id(t) in self._tensors else t)
+        results = replace(
+            results, Tensor, lambda t: aten.alias(t) if identity(t) in self._tensors else t
+        )
+        guessed = False
+        if not is_view:
+            results, guessed = self._laid_out(op, args, kwargs, results)
         if name in _FILLS:
             fill = compat.named_arguments(op, args, kwargs).get(_FILLS[name], _FILLS[name])
             op, args, kwargs = aten.full.default, (results.shape, fill), {"dtype": results.dtype}
         tensors = flatten(results)
         node = self._record(op, args, kwargs, tensors)
         for position, (tensor, value) in enumerate(zip(tensors, node.outputs, strict=True)):
-            if value is not None and op.is_view:
+            if value is not None and is_view:
                 self._bind(tensor, View(value, self._alias(args[0]), node, position))
             elif value is not None:
-                self._bind(tensor, Root.like(tensor, value))
+                root = Root.like(tensor, value)
+                root.has_guessed_strides = guessed
+                self._bind(tensor, root)
         return results
+
+    def _fake_results(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        # Once symbols are allowed, a fake kernel would make one even where the values are known.
+        if op is aten.nonzero.default or (self.sizes.origins and _makes_sizes(op, args, kwargs)):
+            raise compat.NEEDS_DATA[0](op)
+        return op(*args, **kwargs)
+
+    def _with_new_sizes(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        self.latest_size = self.error_here("turns a tensor's values into a shape of its results")
+        if op is aten.nonzero.default:
+            return self.sizes.nonzero(args[0], self.read(args[0]), self.nodes)
+        try:
+            return self.sizes.run(op, args, kwargs)
+        except compat.NEEDS_DATA:
+            raise Untraceable(f"uses {op}, which turns a tensor's values into a shape") from None
+
+    def _laid_out(self, op: Any, args: tuple, kwargs: dict, results: Any) -> tuple[Any, bool]:
+        """The results with the best strides that we know, and whether those are a guess."""
+        operands, tensors = find((args, kwargs), Tensor), find(results, Tensor)
+        if self.has_guessed_strides(operands):
+            return results, any(map(layouts.has_choice_of_layout, tensors))
+        if not layouts.is_doubtful(op, operands, tensors):
+            return results, False
+        real = layouts.with_real_strides(op, args, kwargs, results) if self._real_strides else None
+        return (results, True) if real is None else (real, False)
 
     def _strided(self, source: Tensor, result: Tensor) -> Alias:
         """The view `result`, which has strides into the memory of `source`."""
@@ -234,7 +308,7 @@ class Recorder(compat.TorchDispatchMode):
         tensor, name = args[0], compat.operator_name(op)
         if any(tensor is fake for fake in self._stand_ins.values()):
             raise Untraceable("changes the shape of a tensor that it closes over")
-        if name in ("resize_", "resize_as_") and tensor.numel() == 0:
+        if name in ("resize_", "resize_as_") and tensor.untyped_storage().nbytes() == 0:
             op(*args, **kwargs)
             zeros = self._functional(aten.zeros_like.default, (tensor,), {})
             self._bind(tensor, self._alias(zeros))
@@ -252,6 +326,9 @@ class Recorder(compat.TorchDispatchMode):
         named = compat.named_arguments(op, args, kwargs)
         written = find([named[name] for name in compat.written_parameters(op)], Tensor)
         variant = compat.functional_variant(op)
+        takes_lists = isinstance(args[0] if args else None, list | tuple) and len(written) > 1
+        if (takes_lists or op.namespace != "aten") and self._share_memory(written, named):
+            return self._write_in_turn(op, args, kwargs)
         if op is aten.copy_.default:
             results, values = args[0], [self.read(args[1])]
         elif variant is not None:
@@ -273,42 +350,44 @@ class Recorder(compat.TorchDispatchMode):
             results = op(*args, **kwargs)
             node = self._record(op, args, kwargs, flatten(results) + written)
             for tensor, value in zip(flatten(results), node.outputs, strict=False):
-                if value is not None and id(tensor) not in self._tensors:
+                if value is not None and identity(tensor) not in self._tensors:
                     self._bind(tensor, Root.like(tensor, value))
             values = find(node.outputs[len(flatten(results)) :], Value)
         for tensor, value in zip(written, values, strict=True):
             self._aliases.write(self._alias(tensor), value)
         return results
 
-    def _with_data(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Runs an operator that needs values, if they follow from the closure and Python data."""
-        if op is aten.masked_select.default:
+    def _share_memory(self, written: list[Tensor], named: dict[str, Any]) -> bool:
+        roots = self._roots(find(named, Tensor))
+        return any(roots.count(root) > 1 for root in self._roots(written))
+
+    def _write_in_turn(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        """Each step of a `_foreach` operator sees what the earlier steps have written."""
+        if not compat.operator_name(op).startswith("_foreach"):
+            raise Untraceable(f"lets {op} write to memory that another of its operands shares")
+        for i in range(len(args[0])):
+            self._write(op, tuple(a[i : i + 1] if isinstance(a, list) else a for a in args), kwargs)
+
+    def _read(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Runs an operator that needs values.
+
+        Those that follow from the closure and from Python data are computed. The truth of any other
+        is taken from `checks`, and the graph asserts it.
+        """
+        if any(self.is_data(t, closure_is_fixed=True) for t in find((args, kwargs), Tensor)):
+            is_question = op is aten._local_scalar_dense.default and args[0].dtype == torch.bool
+            if not (is_question and self.checks):
+                raise Untraceable(BRANCH)
+            answer = self.checks.answer()
             with self:
-                x, mask = torch.broadcast_tensors(*args)
-                return aten.index(x.reshape(-1), [mask.reshape(-1)])
-        if op is aten.index.Tensor:
-            indices: list[Tensor | None] = []
-            for index in args[1]:
-                if index is not None and index.dtype in (torch.bool, torch.uint8):
-                    mask = self._known(op, index)
-                    with compat.real_tensors():
-                        positions = mask.nonzero(as_tuple=True)
-                    indices += map(self._literal, positions)
-                else:
-                    indices.append(index)
-            return self._functional(op, (args[0], indices), {})
-        args, kwargs = replace((args, kwargs), Tensor, lambda tensor: self._known(op, tensor))
+                compat.assert_on_device(args[0] == answer)
+            return answer
+        args, kwargs = replace((args, kwargs), Tensor, self._known)
         with compat.real_tensors():
             results = op(*args, **kwargs)
         return replace(results, Tensor, self._literal)
 
-    def _known(self, reader: Any, tensor: Tensor) -> Tensor:
-        if self.is_data(tensor, closure_is_fixed=True):
-            if reader is compat.operator("_local_scalar_dense"):
-                raise Untraceable("reads a tensor's value into Python, as `if x > 0` or .item() do")
-            raise Untraceable(
-                f"uses {reader}, which turns a tensor's values into a shape or a flag"
-            )
+    def _known(self, tensor: Tensor) -> Tensor:
         wanted, tensors = self.read(tensor), dict(self.literals)
         nodes, values = needed_for(self.nodes, [wanted], checks=False)
         self.inspected |= values & self.constants.keys()
@@ -319,6 +398,11 @@ class Recorder(compat.TorchDispatchMode):
                 for value, result in node.run_in_torch(tensors).items():
                     tensors[value] = result.clone(memory_format=torch.contiguous_format)
         return tensors[wanted]
+
+
+def _makes_sizes(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    has_the_tag = torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor
+    return has_the_tag and compat.named_arguments(op, args, kwargs).get("output_size") is None
 
 
 def _value_like(tensor: Tensor) -> Value:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .emit import has_rule
 from .graph import Node, Value, find, replace
+from .untraceable import Untraceable
 
 
 class Segment:
@@ -19,11 +20,18 @@ class Segment:
     shows a failure that `on_error="nan"` has absorbed.
     """
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes = list(nodes)
-        self.outputs: list[Value] = find([node.outputs for node in nodes], Value)
-        made = set(self.outputs)
-        self.inputs = list(dict.fromkeys(v for n in nodes for v in n.operands if v not in made))
+    def __init__(self, members: Sequence[Node], graph: Sequence[Node]) -> None:
+        """A value whose size depends on data cannot cross XLA, so each segment makes its own."""
+        self.nodes: list[Node] = []
+        wanted, dynamic = set(members), set[Value | None]()
+        for node in reversed(graph if any(n.is_dynamic for n in members) else members):
+            if node in wanted or not dynamic.isdisjoint(node.outputs):
+                self.nodes.insert(0, node)
+                dynamic.update(value for value in node.operands if value.is_dynamic)
+        self._made: list[Value] = find([node.outputs for node in self.nodes], Value)
+        self.outputs = [v for node in members for v in node.outputs if v and not v.is_dynamic]
+        made, operands = set(self._made), (v for node in self.nodes for v in node.operands)
+        self.inputs = list(dict.fromkeys(value for value in operands if value not in made))
 
     def __call__(self, *operands: Tensor) -> list[Tensor]:
         tensors = dict(zip(self.inputs, operands, strict=True))
@@ -38,12 +46,13 @@ class Segment:
 
     def describe(self) -> str:
         """Equal for segments that compute the same, in any trace and in any process."""
-        numbers = {value: i for i, value in enumerate(self.inputs + self.outputs)}
+        numbers = {value: i for i, value in enumerate(self.inputs + self._made)}
 
         def numbered(tree: Any) -> Any:
             return replace(tree, Value, lambda value: (numbers[value], value))
 
-        return repr([(n.name, numbered((n.args, n.kwargs, n.outputs))) for n in self.nodes])
+        steps = [(n.name, numbered((n.args, n.kwargs, n.outputs))) for n in self.nodes]
+        return repr((steps, numbered(self.outputs)))
 
 
 def may_draw(node: Node) -> bool:
@@ -68,13 +77,17 @@ def schedule(nodes: Sequence[Node], has_key: bool) -> list[Node | Segment]:
             stage += 1
         if in_torch and node.is_check:
             stage = latest_check = max(stage, latest_check)
-        stages[stage].append(node)
+        if has_key and node.is_dynamic and may_draw(node):  # Several segments may repeat it.
+            raise Untraceable(f"lets {node.op} draw for a tensor whose size depends on data")
+        if node.is_check or not all(value.is_dynamic for value in find(node.outputs, Value)):
+            stages[stage].append(node)
         stage_of |= dict.fromkeys(node.outputs, stage)
 
     steps: list[Node | Segment] = []
     for stage, members in sorted(stages.items()):
         if stage % 2:
-            steps += map(Segment, _split_at_draws(members) if has_key else [members])
+            groups = _split_at_draws(members) if has_key else [members]
+            steps += [Segment(group, nodes) for group in groups]
         else:
             steps += members
     return steps

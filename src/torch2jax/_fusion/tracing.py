@@ -1,13 +1,16 @@
 """Captures what a task does in torch, its autograd included."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.dtypes import is_inexact
-from .._compat import torch_api
+from .._base.side_table import SideTable
+from .._compat import torch_api, torch_fx
 from .._compat.clean_thread import clean_thread
 from .._devices.placement import CPU
 from .._execute.autograd.graph import Graph
@@ -17,15 +20,34 @@ from .._execute.steps.programs import evaluate, lacks_derivative
 from .._modes import locks
 from .._observe.isolation import opened
 from .._program.program import Call, Program
+from .._program.signature import Signature
 from .._program.task import Task
 from ..errors import ContractError, MissingDerivative
 from . import purity, whole_operators
 from .autocast import AutocastRules
-from .capture import Captured, capture, require_uncaught
+from .capture import Captured, capture
+from .checks import Question
 from .graph import Value, needed_for
-from .untraceable import Untraceable
+from .untraceable import Raised, Untraceable
 
 _Run = Callable[[RunContext, Sequence[Tensor]], list[Tensor]]
+
+
+@dataclasses.dataclass
+class _Path:
+    """The way through the function that its first trace has found. Every later trace follows it."""
+
+    answers: Mapping[Question, bool] | None = None  # None until then.
+    is_compiling: bool = False  # What `torch.compiler.is_compiling()` says.
+
+
+_paths: SideTable[_Path] = SideTable("path of the trace", lambda _: _Path())
+
+
+def as_traced(signature: Signature) -> contextlib.AbstractContextManager[None]:
+    """Inside, the function takes the same path as it does in its traces."""
+    is_compiling = _paths[signature].is_compiling
+    return torch_fx.seemingly_compiling() if is_compiling else contextlib.nullcontext()
 
 
 def trace(task: Task, shapes: Sequence[tuple[int, ...]], rules: AutocastRules) -> Captured:
@@ -85,6 +107,30 @@ def require_traceable_gradient(call: Call, rules: AutocastRules) -> None:
 def _capture(
     program: Program, run: _Run, shapes: Sequence[tuple[int, ...]], rules: AutocastRules
 ) -> Captured:
+    """Libraries leave out their shortcuts on data when torch says that it is compiling.
+
+    They also leave out checks, and may use other code. So the function is only told that if it
+    cannot be traced otherwise. Its results must still have the types that the trial run found.
+    """
+    path = _paths[program.signature]
+    try:
+        graph = _capture_whole(program, run, shapes, rules)
+    except Untraceable as error:
+        if path.answers is not None or path.is_compiling:
+            raise
+        path.is_compiling = True
+        try:
+            graph = _capture_whole(program, run, shapes, rules)
+        except Raised:  # That code may need dynamo itself.
+            raise error from error.__cause__
+    if path.answers is None:
+        path.answers = graph.answers
+    return graph
+
+
+def _capture_whole(
+    program: Program, run: _Run, shapes: Sequence[tuple[int, ...]], rules: AutocastRules
+) -> Captured:
     """Attention that is kept whole has no second derivative, which the function may take itself."""
 
     def with_whole_operators(context: RunContext, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -105,6 +151,7 @@ def _capture_on_copy(
     """The function runs on a copy of its closure, which then shows what it changes."""
     types = [Value(shape, t.dtype) for shape, t in zip(shapes, program.inputs, strict=True)]
     signature, labels = program.signature, list[str]()
+    leftovers: list[str | None] = []  # For each trace, a change that could not be undone.
 
     def call(*tensors: Tensor) -> Any:
         return rules.call(signature, lambda: subject.run(tensors, *subject.arguments(tensors)))
@@ -112,26 +159,28 @@ def _capture_on_copy(
     def with_stored(*tensors: Tensor) -> list[Tensor]:
         with rules.kernels():
             outputs = run(RunContext(CPU, traced=True, call=call), tensors)
-        for label, tensor in purity.cached_tensors(subject):
-            labels.append(label)
-            outputs.append(tensor)
-        return outputs
+        cached = purity.cached_tensors(subject)
+        labels[:] = [label for label, _ in cached]
+        return outputs + [tensor for _, tensor in cached]
+
+    def reset() -> None:
+        if leftovers:
+            leftovers[-1] = subject.undo(torch_api.is_fake)
+        leftovers.append(None)
+        subject.begin(on_copy=True)
 
     with (
         locks.lock_for(signature.function, True) or locks.NO_LOCK,
         clean_thread(),
         locks.uncompiled(),  # Or dynamo would give up on that code for good.
         opened(signature.inputs) as subject,
+        as_traced(signature),
     ):
-        subject.begin(on_copy=True)
         try:
-            graph = capture(with_stored, types)
-            for check in graph.checks if isinstance(program, Call) else ():
-                subject.undo(torch_api.is_fake)
-                subject.begin(on_copy=True)
-                require_uncaught(with_stored, types, check)
+            graph = capture(with_stored, types, reset, _paths[signature].answers)
         finally:
-            left = subject.undo(torch_api.is_fake)
+            leftovers.append(subject.undo(torch_api.is_fake))
+    left = next(filter(None, leftovers), None)
     if left is not None and not signature.function.options.assume_pure:
         raise Untraceable(f"changes {left}, unless another thread did")
     stored = [(label, graph.outputs.pop()) for label in reversed(labels)]

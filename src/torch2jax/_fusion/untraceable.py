@@ -1,10 +1,14 @@
 """The error for a function that no fixed graph can stand for."""
 
+import dis
 import os
 import traceback
 from collections.abc import Sequence
+from typing import Self
 
 import torch
+
+from ..errors import ContractError
 
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -31,7 +35,7 @@ class Untraceable(Exception):
         return f"The function {self.reason}{place}"
 
     @classmethod
-    def at(cls, reason: str, stack: Sequence[traceback.FrameSummary]) -> "Untraceable":
+    def at(cls, reason: str, stack: Sequence[traceback.FrameSummary]) -> Self:
         """Blames the innermost frame that is neither torch's nor ours.
 
         A built-in module has no such frame, and then the innermost of torch.nn's is the best guide.
@@ -40,3 +44,22 @@ class Untraceable(Exception):
         layers = [frame for frame in stack if frame.filename.startswith(_LIBRARIES[0] + "nn")]
         frames = users or layers
         return cls(reason, frames[-1].filename, frames[-1].lineno) if frames else cls(reason)
+
+
+class Raised(Untraceable):
+    """The function itself has raised the error that is this one's `__cause__`."""
+
+    @property
+    def is_deliberate(self) -> bool:
+        """Whether a `raise` or an `assert` statement has made the error, as in a check.
+
+        An error from C may only mean that the tensors have no data.
+        """
+        error = self.__cause__
+        if error is None or isinstance(error, ContractError | Warning):
+            return False
+        last = error.__traceback__
+        assert last is not None
+        while last.tb_next is not None:
+            last = last.tb_next
+        return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
