@@ -14,6 +14,7 @@ from fused_support import custom_operator, optimised, strict, torch_calls
 from support import XLA_ERRORS, close, normal
 
 from torch2jax import torch2jax, wrap_module
+from torch2jax._fusion.constants import constant_for
 from torch2jax._fusion.outcomes import outcomes_of
 from torch2jax.errors import ContractError, PerformanceWarning
 
@@ -400,3 +401,13 @@ def test_an_eager_call_sees_attributes_that_were_not_there():
     for owner, name in ((config, "other"), (config, "scale"), (weight, "grad"), (weight, "shift")):
         setattr(owner, name, torch.tensor(7.0))
         close(f(jnp.ones(())), fn(torch.ones(())))
+
+
+def test_an_eager_call_borrows_a_large_tensor_and_keeps_no_copy():
+    table = torch.ones(2**15, 2, dtype=torch.float64)
+    f = strict(lambda i: table[i] * 2)
+    before = f(jnp.arange(2))
+    table.data[1] = 4
+    close((before, f(jnp.arange(2))), (jnp.full((2, 2), 2.0), jnp.array([[2.0, 2], [8, 8]])))
+    assert constant_for(table)._latest is None
+    assert table.untyped_storage().resizable()

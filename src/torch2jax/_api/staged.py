@@ -60,12 +60,16 @@ class Staged:
             self._run = staged
 
     def run(self, *operands: Any) -> list[Any]:
-        if self.plan is not None:
-            operands = (*operands, *self.plan.operands())
         known, before = learned[self.signature], _core.call_counts()
         trace = jax_api.outermost_trace()
+        # A transformation would keep the closure's tensors, so it gets copies.
+        borrows = self.plan is not None and self.plan.can_borrow and trace is None
+        if self.plan is not None:
+            operands = (*operands, *self.plan.operands(borrows))
         if trace is None:
             known.bindings.forget()
+            if borrows:
+                return jax.block_until_ready(self._run(*operands))
             return self._awaited(self._run(*operands), before)
         known.note_transformation("trace")
         if known.observations is not None:

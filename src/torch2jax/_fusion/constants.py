@@ -28,6 +28,8 @@ class Constant:
         self._shape, self._dtype = tensor.shape, tensor.dtype
         self._latest: tuple[Tensor, np.ndarray] | None = None
         self.type = ArrayType.of(tensor.shape, tensor.dtype)
+        # To compare a small tensor costs less than to wait for the call that has borrowed it.
+        self.can_be_lent = tensor.is_cpu and tensor.nbytes > 2**18
         # With x64 off, JAX would narrow a 64-bit operand. So that travels as 32-bit words.
         self._in_words = held_as(tensor.dtype, x64=False) != tensor.dtype
         if self._in_words:
@@ -52,6 +54,14 @@ class Constant:
             host = copy.cpu().numpy().view(dtype_t2j(self.type.dtype)).reshape(self.type.shape)
         self._latest = copy, host
         return host
+
+    def lent(self) -> np.ndarray:
+        """Like `array`, but in the tensor's own memory if `can_be_lent`. Nothing is compared."""
+        if not (self.can_be_lent and self.tensor.is_cpu):
+            return self.array()
+        with compat.real_tensors():
+            bits = np.from_dlpack(_bits(self.tensor))
+        return bits.view(dtype_t2j(self.type.dtype)).reshape(self.type.shape)
 
     def unpacked(self, operand: Any) -> Array:
         """The tensor's values, from what `array` gave. x64 must be on."""

@@ -72,8 +72,13 @@ class Plan:
             self._graphs[key] = self._trace(task, shapes, rules)
         return self._graphs[key]
 
-    def operands(self) -> list[np.ndarray]:
-        return [constant.array() for constant in self.constants]
+    def operands(self, borrow: bool = False) -> list[np.ndarray]:
+        """With `borrow`, the call must have ended before the user can write to the tensors."""
+        return [constant.lent() if borrow else constant.array() for constant in self.constants]
+
+    @functools.cached_property
+    def can_borrow(self) -> bool:
+        return any(constant.can_be_lent for constant in self.constants)
 
     def baked(self, constant: Constant) -> np.ndarray:
         return self._baked.setdefault(constant, constant.array())
