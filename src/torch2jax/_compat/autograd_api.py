@@ -1,6 +1,6 @@
 """torch's private API for running autograd and `vmap` with little Python, and for watching them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ def uncounted(handle: RemovableHandle) -> RemovableHandle:
 
 
 def gradients(
-    roots: Sequence[Any], seeds: Sequence[Tensor], targets: Sequence[Any], keep: bool, create: bool
+    roots: Sequence[Any], seeds: Sequence[Tensor], targets: Iterable[Any], keep: bool, create: bool
 ) -> tuple[Tensor | None, ...]:
     """`torch.autograd.grad` with `allow_unused`, less the Python that checks its arguments.
 

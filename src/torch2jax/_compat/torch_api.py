@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +20,7 @@ _C = private.module("torch._C")
 _python_dispatch = private.module("torch.utils._python_dispatch")
 _pytree = private.module("torch.utils._pytree")
 aten: Any = torch.ops.aten
+_CPU = torch.device("cpu")
 
 DEVICE_QUERY = torch.ops.prim.device.default  # How C++ asks a fake tensor for its device.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -238,34 +238,44 @@ def may_read_size(op: Any, args: tuple) -> bool:
 
 
 def draws_random_numbers(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    name, named = op._schema.name, operator_arguments(op, args, kwargs)
-    if "backward" in name or "choice" in name:
-        return False
-    if any(named.get(switch) is False for switch in ("train", "training")):
-        return False
-    rates = ("dropout_p", "dropout", "p") if "dropout" in name else ("dropout_p", "dropout")
-    return all(named.get(rate) != 0 for rate in rates)
+    switches = _switches_for_drawing(op)
+    if not switches:
+        return switches is not None
+    named = operator_arguments(op, args, kwargs)
+    return all(named[switch] != 0 for switch in switches)  # False equals 0, and None does not.
+
+
+@functools.cache
+def _switches_for_drawing(op: Any) -> tuple[str, ...] | None:
+    """The arguments that stop `op` from drawing if they are false. None if it never draws."""
+    name = op._schema.name
+    if torch.Tag.nondeterministic_seeded not in op.tags or "backward" in name or "choice" in name:
+        return None
+    switches = {"train", "training", "dropout_p", "dropout", *(["p"] if "dropout" in name else [])}
+    return tuple(a.name for a in op._schema.arguments if a.name in switches)
 
 
 def generator_id(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
 
+_SEEDED_STATE = bytes(torch.Generator().manual_seed(0).get_state().tolist())
+
+
 def seed_generator(generator: torch.Generator, entropy: Callable[[int], bytes]) -> None:
     """Seeds from `entropy(number_of_bytes)`.
 
     On the CPU `manual_seed` keeps 32 bits, so a run of 100,000 keys would repeat a stream. The
-    Mersenne Twister's 624 words are filled instead: each is a uint64, after a 24-byte header.
+    Mersenne Twister's 624 words are filled instead: each is a uint64, after a 24-byte header
+    that starts with the seed.
     """
-    if generator.device.type != "cpu":
+    if generator.device != _CPU:
         generator.manual_seed(int.from_bytes(entropy(8), "little") >> 1)
         return
-    words = entropy(4 * 624)
-    state = generator.manual_seed(int.from_bytes(words[:8], "little") >> 1).get_state()
-    state.numpy()[24 : 24 + 8 * 624].view(np.uint64)[:] = np.frombuffer(words, np.uint32)
-    generator.set_state(state)
+    words, state = entropy(4 * 624), bytearray(_SEEDED_STATE)
+    state[:8] = (int.from_bytes(words[:8], "little") >> 1).to_bytes(8, sys.byteorder)
+    memoryview(state).cast("I")[6 : 6 + 2 * 624 : 2] = memoryview(words).cast("I")
+    generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
 
 
 def random_kernels() -> Iterator[tuple[Any, bool]]:

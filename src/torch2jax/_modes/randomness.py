@@ -63,7 +63,6 @@ class CallGenerators:
         self._differentiating = differentiating
         self._generators: dict[torch.device, torch.Generator] = {}
         self._use_global = policy.seed_global_generator
-        self._shared_ids = set(map(torch_api.generator_id, policy.shared_generators))
 
     def _seed_generator(self, generator: torch.Generator, purpose: bytes = b"") -> None:
         with torch_api.without_modes():
@@ -76,15 +75,13 @@ class CallGenerators:
 
     def generator(self, device: torch.device, passed: Any = None) -> torch.Generator | None:
         """The generator for a draw on `device`, or None to leave the draw as it is."""
-        if (
-            self._use_global
-            or device.type not in ("cpu", "cuda")
-            or torch_api.compiler_is_working()
-        ):
+        if self._use_global or torch_api.compiler_is_working():
+            return None
+        if device != _CPU and device.type != "cuda":
             return None
         if passed is not None:
-            ident = torch_api.generator_id(passed)
-            if ident not in self._shared_ids | {torch_api.generator_id(default_generator(device))}:
+            shared = *self._policy.shared_generators, default_generator(device)
+            if torch_api.generator_id(passed) not in map(torch_api.generator_id, shared):
                 return None  # The function made this one itself.
         function, policy = self._inputs.function, self._policy
         if self._seed is None:
@@ -112,7 +109,7 @@ class CallGenerators:
 
     def __enter__(self) -> None:
         policy, device = self._policy, self._device
-        covers_extensions = device.type == "cuda" and policy.may_run_extensions
+        covers_extensions = policy.may_run_extensions and device.type == "cuda"
         self._scope: Any = resumed(self)
         if not (self._use_global or policy.observe or covers_extensions):
             self._scope.__enter__()
@@ -236,7 +233,7 @@ def _device_of(args: tuple, kwargs: dict[str, Any]) -> torch.device:
         args[:1] if args and isinstance(args[0], Tensor) else torch_api.tensors_in((args, kwargs))
     )
     device = kwargs.get("device") or (tensors[0].device if tensors else _CPU)
-    unnumbered = device.type == "cuda" and device.index is None
+    unnumbered = device != _CPU and device.type == "cuda" and device.index is None
     return torch.device("cuda", torch.cuda.current_device()) if unnumbered else device
 
 

@@ -2,7 +2,7 @@
 
 Either kind can carry any number of `vmap` levels, and each has a derivative. So every composition
 of JAX's transformations is again one of these two. They are immutable and compare by value.
-`_execute/evaluate.py` runs them, and takes the sizes from the tensors, so that one program serves
+`_execute/steps/` runs them, and takes the sizes from the tensors, so that one program serves
 the whole batch or any shard of it.
 """
 

@@ -52,7 +52,7 @@ class Task:
 
     @functools.cached_property
     def aliases(self) -> tuple[tuple[int, int], ...]:
-        """Pairs of an operand and an output that share one buffer. See `_execute/in_place.py`.
+        """Pairs of an operand and an output that share one buffer. See `_execute/steps/task.py`.
 
         Only a plain call has any: a graph needs its inputs as they were, and `vmap` broadcasts.
         """

@@ -14,7 +14,7 @@ _TOLERANCE = 0.03
 
 
 def pass_count(graph: Graph, outputs: Sequence[int], batch_axes: int) -> int:
-    types = (graph.outline.output_types[j] for j in outputs if graph.exits[j] is not None)
+    types = (graph.outline.output_types[j] for j in outputs if graph.outline.has_path[j])
     return sum(t.shape[batch_axes:].numel() * (1 + t.dtype.is_complex) for t in types)
 
 
@@ -44,7 +44,7 @@ def push(
     for j, probe in zip(outputs, probes, strict=True):
         pull = graph.pull([j], inputs, create_graph=False, reuse=True)
         result = probe.new_zeros(*leading, probe.shape[batch_axes:].numel())
-        if graph.exits[j] is not None:
+        if graph.outline.has_path[j]:
             for element, unit, gradients in _rows(pull, probe, batch_axes):
                 result[..., element] += along_tangents(gradients) / unit
         results.append(result.reshape((*leading, *probe.shape[batch_axes:])))

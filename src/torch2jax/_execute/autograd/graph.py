@@ -1,7 +1,8 @@
 """One run's autograd graph, which can outlive the buffers that the run borrowed."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class Outline:
     input_types: dict[int, TensorType]
     output_types: list[TensorType]
     has_path: tuple[bool, ...]  # For each output, whether it has a history at all.
+    has_complex: bool
     reaches_an_input: bool
     node_count: int
     nodes_made: int  # By the run, including nodes that no output uses.
@@ -57,6 +59,7 @@ class Graph:
     """`pull` and `push` follow JAX's conventions: its cotangents are the conjugates of torch's."""
 
     outline: Outline
+    draws: randomness.CallGenerators | None  # The forward pass's, for the backward to continue.
     opaque_nodes: Sequence[Any] = ()  # Their backward is hand-written or sparse.
     may_have_hooks = False  # On its tensors or nodes. A hook can change a gradient.
     on_constant: Callable[[str], None] | None = None  # See `linearity.checked`.
@@ -82,40 +85,34 @@ class Graph:
         inputs, or hooks replace what it saves of them. `like` is the outline that is expected,
         which spares the walk over the graph, and tells whether copies are the cheaper way.
         """
-        on_copies = like is not None and like.is_small
-        tracked, leaves = self._copies(inputs) if on_copies else self._views(inputs)
-        saved = self._saved = SavedTensors(inputs) if portable and not on_copies else None
+        on_copies, leaves, saved = like is not None and like.is_small, (), None
+        if on_copies:
+            tracked = list(map(Tensor.clone, inputs))
+            self.entries: dict[int, Port] = {}
+            for i in self.wrt:
+                self.entries[i] = tracked[i].requires_grad_()
+        else:
+            tracked, leaves = self._views(inputs)
+            saved = self._saved = SavedTensors(inputs) if portable else None
         nodes_before, hooks_before = autograd_api.nodes_made(), autograd_api.hooks_made()
         try:
-            if saved is None:
-                outputs = run(tracked)
-            else:
-                with saved.hooks(self._compiled):
-                    outputs = run(tracked)
+            outputs = run(tracked) if saved is None else saved.run(run, tracked, self._compiled)
         finally:
-            self._draws = randomness.take_latest()
-            if saved is not None:
-                saved.inputs = None
+            self.draws = randomness.take_latest()
         nodes_made = autograd_api.nodes_made() - nodes_before
         self.may_have_hooks = autograd_api.hooks_made() != hooks_before
-        # An edge stands for an output without keeping its memory, which a small one may as well do.
-        self.exits: list[Port | None] = [
-            (t if on_copies else _edge(t.view_as(t))) if t.requires_grad else None for t in outputs
-        ]
+        # An edge stands for an output without keeping its memory. A small output is simply kept.
+        self.exits: Sequence[Port | None] = outputs if on_copies else list(map(_exit, outputs))
         if like is not None and like.nodes_made == nodes_made and not self.may_have_hooks:
             self.outline = like
         else:
             self.outline = self._survey(inputs, outputs, nodes_made)
-        for leaf in leaves if portable else ():  # The graph refers to its leaves.
-            leaf.data = leaf.new_empty(0)
+        if portable:
+            for leaf in leaves:  # The graph refers to its leaves, which point at XLA's buffers.
+                leaf.data = leaf.new_empty(0)
         return outputs
 
-    def _copies(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        tracked = [tensor.clone() for tensor in inputs]
-        self.entries: dict[int, Port] = {i: tracked[i].requires_grad_() for i in self.wrt}
-        return tracked, []
-
-    def _views(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def _views(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         """The tensors to run on, and the new leaves that point at the inputs' memory."""
         tracked, leaves = list(inputs), []
         for i in self.wrt:
@@ -129,12 +126,14 @@ class Graph:
         return tracked, leaves
 
     def _survey(self, inputs: Sequence[Tensor], outputs: list[Tensor], nodes_made: int) -> Outline:
+        has_path = tuple(t.requires_grad for t in outputs)
         nodes, tensors = self._nodes(), (*inputs, *outputs)
         self.opaque_nodes = list(filter(linearity.is_opaque, nodes))
         return Outline(
             input_types={i: _type(inputs[i]) for i in self.wrt},
             output_types=list(map(_type, outputs)),
-            has_path=tuple(port is not None for port in self.exits),
+            has_path=has_path,
+            has_complex=any(t.is_complex() for t in tensors),
             reaches_an_input=not nodes.isdisjoint(self.entry_nodes().values()),
             node_count=len(nodes),
             nodes_made=nodes_made,
@@ -145,7 +144,8 @@ class Graph:
         return {i: _node(port) for i, port in self.entries.items()}
 
     def exit_nodes(self) -> list[Any]:
-        return [None if port is None else _node(port) for port in self.exits]
+        """None for an output that has no history."""
+        return list(map(_node, self.exits))
 
     def _nodes(self) -> set[Any]:
         return linearity.nodes_between(self.exit_nodes(), self.entry_nodes().values())
@@ -183,11 +183,13 @@ class Graph:
         # torch's own backward threads would have neither our stream nor our thread's state.
         self._was_multithreaded = cuda_api.is_multithreading_enabled()
         cuda_api.set_multithreading_enabled(False)
-        self._drawing = randomness.resumed(self._draws)
-        self._drawing.__enter__()
+        if self.draws is not None:
+            self._drawing = randomness.resumed(self.draws)
+            self._drawing.__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self._drawing.__exit__(*error)
+        if self.draws is not None:
+            self._drawing.__exit__(*error)
         cuda_api.set_multithreading_enabled(self._was_multithreaded)
         if self._saved is not None:
             self._saved.inputs = None
@@ -197,20 +199,21 @@ class Graph:
     ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """The map from cotangents of `outputs` to cotangents of `inputs`."""
         if create_graph and self.opaque_nodes:
-            self.adjoint(outputs, inputs, transposing=False, higher=True)  # For its linearity.
-        exits = [self.exits[j] for j in outputs]
-        entries = [self.entries[i] for i in inputs]
-        types = [self.outline.input_types[i] for i in inputs]
+            self.adjoint(outputs, inputs, transposing=False, higher=True)  # For its checks.
+        return functools.partial(self._pull, outputs, inputs, create_graph, reuse)
 
-        def apply(cotangents: Sequence[Tensor]) -> list[Tensor]:
-            # A hand-written backward or a hook may well write to its cotangent, which is XLA's.
-            if self.opaque_nodes or self.may_have_hooks:
-                cotangents = [t.clone() for t in cotangents]
-            return _conjugates(
-                _grad(exits, entries, _conjugates(cotangents), types, create_graph, reuse)
-            )
-
-        return apply
+    def _pull(
+        self,
+        outputs: Sequence[int],
+        inputs: Sequence[int],
+        create_graph: bool,
+        reuse: bool,
+        cotangents: Sequence[Tensor],
+    ) -> list[Tensor]:
+        if not self.outline.has_complex:
+            return self._backward(outputs, inputs, cotangents, create_graph, reuse)
+        seeds = [t.conj() for t in cotangents]
+        return [t.conj() for t in self._backward(outputs, inputs, seeds, create_graph, reuse)]
 
     def push(
         self, inputs: Sequence[int], outputs: Sequence[int], create_graph: bool, reuse: bool
@@ -228,9 +231,14 @@ class Graph:
                 pulled,
                 self._traced,
             )
-        roots = [t if t.requires_grad else None for t in pulled]
-        types = [self.outline.output_types[j] for j in outputs]
-        return lambda tangents: _grad(roots, probes, tangents, types, create_graph, reuse)
+        live = [k for k, t in enumerate(pulled) if t.requires_grad]
+        roots, types = [pulled[k] for k in live], self.outline.output_types
+
+        def apply(tangents: Sequence[Tensor]) -> list[Tensor]:
+            seeds = [tangents[k] for k in live]
+            return _grad(roots, seeds, probes, outputs, types, create_graph, reuse)
+
+        return apply
 
     def adjoint(
         self, outputs: Sequence[int], inputs: Sequence[int], transposing: bool, higher: bool
@@ -256,15 +264,21 @@ class Graph:
         inputs: Sequence[int],
         seeds: Sequence[Tensor],
         create_graph: bool,
+        reuse: bool = True,
     ) -> list[Tensor]:
-        return _grad(
-            [self.exits[j] for j in outputs],
-            [self.entries[i] for i in inputs],
-            [seed.clone() for seed in seeds],
-            [self.outline.input_types[i] for i in inputs],
-            create_graph,
-            reuse=True,
-        )
+        # A hand-written backward or a hook may well write to its seed, which can be XLA's.
+        clones, outline = self.opaque_nodes or self.may_have_hooks, self.outline
+        roots, live_seeds = [], []
+        for k, j in enumerate(outputs):
+            if outline.has_path[j]:
+                roots.append(self.exits[j])
+                live_seeds.append(seeds[k].clone() if clones else seeds[k])
+        targets = map(self.entries.__getitem__, inputs)
+        return _grad(roots, live_seeds, targets, inputs, outline.input_types, create_graph, reuse)
+
+
+def _exit(output: Tensor) -> GradientEdge | None:
+    return _edge(output.view_as(output)) if output.requires_grad else None
 
 
 def _edge(view: Tensor) -> GradientEdge:
@@ -272,8 +286,10 @@ def _edge(view: Tensor) -> GradientEdge:
     return GradientEdge(view.grad_fn, 0)
 
 
-def _node(port: Port) -> Any:
-    return (get_gradient_edge(port) if isinstance(port, Tensor) else port).node
+def _node(port: Port | None) -> Any:
+    if isinstance(port, Tensor):
+        return get_gradient_edge(port).node if port.requires_grad else None
+    return port and port.node
 
 
 def _type(tensor: Tensor) -> TensorType:
@@ -284,26 +300,24 @@ def _nbytes(like: Tensor | TensorType) -> int:
     return like.shape.numel() * like.dtype.itemsize
 
 
-def _conjugates(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [t.conj() if t.is_complex() else t for t in tensors]
-
-
 def _grad(
     roots: Sequence[Any],
-    targets: Sequence[Any],
     seeds: Sequence[Tensor],
-    types: Sequence[TensorType],
+    targets: Iterable[Any],
+    indices: Sequence[int],
+    types: Any,
     create_graph: bool,
     reuse: bool,
 ) -> list[Tensor]:
-    """`torch.autograd.grad`, where a root may be None, giving dense results of the `types`."""
-    live = [k for k, root in enumerate(roots) if root is not None]
-    if not live:
-        return [wanted.filled(0) for wanted in types]
-    if len(live) < len(roots):
-        roots, seeds = [roots[k] for k in live], [seeds[k] for k in live]
-    results = autograd_api.gradients(roots, seeds, targets, reuse or create_graph, create_graph)
-    return [
-        types[k].filled(0) if t is None else t.to_dense() if t.is_sparse else t
-        for k, t in enumerate(results)
-    ]
+    """`torch.autograd.grad`, with dense results. `types[indices[k]]` is that of result k."""
+    results: list[Any] = [None] * len(indices)
+    if roots:
+        results[:] = autograd_api.gradients(
+            roots, seeds, targets, reuse or create_graph, create_graph
+        )
+    for k, result in enumerate(results):
+        if result is None:
+            results[k] = types[indices[k]].filled(0)
+        elif result.is_sparse:
+            results[k] = result.to_dense()
+    return results

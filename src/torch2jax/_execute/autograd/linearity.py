@@ -41,6 +41,8 @@ def nodes_between(starts: Iterable[Any], stops: Iterable[Any]) -> set[Any]:
 def is_opaque(node: Any) -> bool:
     """Whether its backward is hand-written or sparse, and so may leave the graph with no error."""
     name = node.name()
+    if name.startswith("GeneratedBackwardFor_torch2jax_"):  # Fusion's own recurrent layer.
+        return False
     return torch_api.is_python_node(node) or "CppNode" in name or "Sparse" in name
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,9 +55,14 @@ class SavedTensors:
         held = {id(s): s.nbytes() for s in storages if s is not None and id(s) not in free}
         return sum(held.values()) + sum(others.values())
 
-    def hooks(self, compiled: bool) -> saved_tensors_hooks:
+    def run(self, run: Callable[[Any], list], tracked: Any, compiled: bool) -> list[Tensor]:
+        """Runs the forward pass under the hooks. `torch.compile` must not trace them."""
         pack = torch.compiler.disable(self.pack) if compiled else self.pack
-        return saved_tensors_hooks(pack, self.unpack)
+        try:
+            with saved_tensors_hooks(pack, self.unpack):
+                return run(tracked)
+        finally:
+            self.inputs = None
 
     def pack(self, t: Tensor) -> Any:
         if type(t) is not Tensor and any(

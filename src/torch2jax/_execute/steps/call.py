@@ -37,8 +37,11 @@ class CallStep:
         self._marks = bool(inputs.parameters) and policy.parameters_require_grad
         self._prepares = bool(inputs.casts or self._copied or self._marks)
         self._observes = policy.observe and not context.traced
-        # A custom operator or a backward pass may draw where the trial run could not see it.
-        may_draw = policy.may_draw or inputs.is_seeded or context.passes > 0
+        # A custom operator may draw where the trial run could not see it. On a GPU, the kernels
+        # that come with the generators also give an RNN in eval mode a backward pass.
+        may_draw = policy.may_draw or inputs.is_seeded
+        if context.passes:
+            may_draw = may_draw or policy.may_run_extensions or context.device.type != "cpu"
         self._has_generators = may_draw and not context.traced
         self._buffers = late_writes.buffers_of(signature) if context.passes else None
         self._is_one_tensor = signature.result_structure is None and not signature.scalars
@@ -110,7 +113,8 @@ class CallStep:
     def _checked(
         self, results: list[Tensor], operands: Sequence[Tensor], leading: tuple[int, ...]
     ) -> list[Tensor]:
-        rows, device = self._inputs.local_rows(operands, len(leading)), self._context.device
+        rows = self._inputs.rows_from and self._inputs.local_rows(operands, len(leading))
+        device = self._context.device
         for i, wanted in enumerate(self._signature.results):
             tensor, shape = (
                 results[i],

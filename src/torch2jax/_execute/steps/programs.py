@@ -50,7 +50,7 @@ class DerivativeStep:
     """Takes a derivative by the cheapest method that the function's operators allow."""
 
     def __init__(self, program: Derivative, context: RunContext) -> None:
-        self._program, self._context = program, context
+        self._program, self._context, self._primal_count = program, context, program.primal_count
         self._by_graph = _ByGraph(program, context)
         self._is_first_forward = not program.reverse and program.order == 1
         self._needs_rows = False  # Only `_by_rows` has worked for this forward derivative.
@@ -82,12 +82,15 @@ class DerivativeStep:
 
     def run(self, operands: Sequence[Tensor], graph: Graph | None = None) -> list[Tensor]:
         """`graph` is that of the derivative's primal, if the forward call has left one."""
-        program, tensors = self._program, list(operands)
+        program, count = self._program, self._primal_count
+        if program.reverse and not program.levels and self._choice is None:  # A plain gradient.
+            return self._by_graph.run(operands[:count], operands[count:], graph)
+        tensors = list(operands)
         sizes = vmap.local_sizes(program.levels, operands) if self._rearranged else []
         for i, have, want in self._rearranged:
             tensors[i] = vmap.arrange(tensors[i], have, want, sizes)
         method = self._by_any_forward_mode if self._is_first_forward else self._by_any_graph
-        results = method(tensors[: program.primal_count], tensors[program.primal_count :], graph)
+        results = method(tensors[:count], tensors[count:], graph)
         if self._layout == self._every:
             return results
         return [vmap.arrange(t, self._layout, self._every, sizes) for t in results]
@@ -221,11 +224,11 @@ class _ByGraph:
         self.stack = [Level(program.levels[k].size, every_vector) for k in program.vector_levels]
         self.choice = Choice(signature, context, order=program.order)
 
-    def count(self, vectors: list[Tensor]) -> int:
+    def count(self, vectors: Sequence[Tensor]) -> int:
         return vectors[0].shape[: len(self.stack)].numel()
 
     def run(
-        self, primals: list[Tensor], vectors: list[Tensor], graph: Graph | None
+        self, primals: Sequence[Tensor], vectors: Sequence[Tensor], graph: Graph | None
     ) -> list[Tensor]:
         program, context = self._program, self._context
         wrt = program.wrt if graph is None else graph.wrt
@@ -244,7 +247,7 @@ class _ByGraph:
                 self._buffers.after_backward()
         return results
 
-    def _apply(self, graph: Graph, vectors: list[Tensor]) -> list[Tensor]:
+    def _apply(self, graph: Graph, vectors: Sequence[Tensor]) -> list[Tensor]:
         program, stack = self._program, self.stack
         linear_map = graph.pull if program.reverse else graph.push
         apply = linear_map(program.sources, program.targets, self._context.passes > 0, bool(stack))

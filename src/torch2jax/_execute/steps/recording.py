@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._base.warn import warn_once
-from ..._modes import locks
+from ..._modes import locks, randomness
 from ..._observe.learned import learned
 from ..._program.program import Derivative, Program
 from ...errors import DerivativeWarning
@@ -46,7 +46,7 @@ class Recorder:
         """The graph and the outputs. The arguments are those of `Graph.record`."""
         if self._watches_next_run:
             return self._watching_for_cuts(operands, portable)
-        graph = self._new_graph()
+        graph = Graph(self._wrt, self._known.policy.compiled, self._context.traced)
         outputs = graph.record(self._step, operands, portable, like)
         if graph.outline is not like:
             graph.outline.findings = self._findings.get(graph.outline.cut_pattern)
@@ -70,12 +70,13 @@ class Recorder:
         if graph.outline is not self._cleared and program.order == 1:
             self._warn_of_cuts(program, primals, graph)
             self._cleared = graph.outline
-        if self._known.policy.check_constant_backward:
-            graph.on_constant = self._warn_of_constant_backward
+        if graph.opaque_nodes or graph.may_have_hooks:  # The backward pass runs the user's code.
+            inputs, policy = self._signature.inputs, self._known.policy
+            if policy.check_constant_backward:
+                graph.on_constant = self._warn_of_constant_backward
+            if graph.draws is None and not (inputs.is_seeded or context.traced):
+                graph.draws = randomness.CallGenerators(inputs, policy, None, False)  # They warn.
         return graph
-
-    def _new_graph(self) -> Graph:
-        return Graph(self._wrt, self._known.policy.compiled, self._context.traced)
 
     def _under(
         self, mode: Any, operands: Sequence[Tensor], portable: bool = False
@@ -84,7 +85,7 @@ class Recorder:
             with mode:
                 return self._step(tracked)
 
-        graph = self._new_graph()
+        graph = Graph(self._wrt, self._known.policy.compiled, self._context.traced)
         return graph, graph.record(run, operands, portable)
 
     def _watching_for_cuts(

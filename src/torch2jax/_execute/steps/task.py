@@ -92,6 +92,8 @@ class RecordStep:
             retry.note_recomputation(task, totals, Recomputation.HIGHER_ORDER)
         policy, like = self._known.policy, self._expected.get(shape)
         graph, outputs = self._recorder.record(operands, policy.keep_graph, like)
+        if graph.outline is like and self._queue.platform == "cpu":
+            graph.draws = None  # Only torch's own backward formulas will run, and none draws.
         serial = tapes.NO_TAPE
         if policy.keep_graph:
             if graph.outline is not like:
@@ -104,7 +106,7 @@ class RecordStep:
         ticket = tapes.make_ticket(serial, shape, rows)
         if self._queue.platform != "cpu":
             ticket = ticket.to(self._context.device, non_blocking=True)
-        return [*[outputs[j] for j in task.kept], ticket]
+        return [*map(outputs.__getitem__, task.kept), ticket]
 
 
 class ClaimStep:
@@ -120,7 +122,8 @@ class ClaimStep:
     def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
         program = self._program
         if self._task.replay:
-            found, operands = self._claim(operands[-1], operands[:-1]), operands[:-1]
+            ticket, operands = operands[-1], operands[:-1]
+            found = self._claim(ticket, operands)
         elif program.order == 1 and program.levels:
             found = Recomputation.OTHER_BATCH
         else:
