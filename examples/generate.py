@@ -5,6 +5,7 @@ The model is DistilGPT2 by Hugging Face. Greedy decoding is checked against its 
 
 import argparse
 import functools
+import inspect
 import time
 from typing import Any
 
@@ -21,14 +22,16 @@ MODEL = "distilbert/distilgpt2"
 def make_generator(model: Any, count: int) -> Any:
     """A function from a prompt, a key and a temperature to `count` new tokens for each row."""
     apply, params, state = wrap_module(model)
+    # transformers 5.27 renamed the cache, both as an argument and in the result.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     @jax.jit
     def generate(weights: Any, prompt: jax.Array, key: jax.Array, temperature: float) -> jax.Array:
         def next_token(tokens: jax.Array, cache: Any, key: jax.Array) -> Any:
-            out, _ = apply(*weights, tokens, cache=cache, use_cache=True, logits_to_keep=1)
+            out, _ = apply(*weights, tokens, use_cache=True, logits_to_keep=1, **{name: cache})
             # The largest noisy logit is a sample at this temperature. At 0 it is the greedy choice.
             noise = temperature * jax.random.gumbel(key, out.logits.shape)
-            return (out.logits + noise).argmax(-1), out.cache
+            return (out.logits + noise).argmax(-1), out[name]
 
         def step(carry: Any, key: jax.Array) -> Any:
             token, cache = next_token(*carry, key)

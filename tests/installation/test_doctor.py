@@ -683,6 +683,15 @@ def test_one_memory_pool(conf, outcome, expected):
     assert verdict(dataclasses.replace(facts, steps=(*facts.steps, *checked))) == expected
 
 
+@pytest.mark.parametrize(
+    ("jaxlib", "env", "grows"),
+    [("0.12.1", xla(), False), ("0.12.2", xla(), True), ("0.12.2", xla(MEM_FRACTION=".75"), False)],
+)
+def test_a_pool_that_can_grow_past_its_preallocation(jaxlib, env, grows):
+    (finding,) = judge(dataclasses.replace(machine(1, env=env), jaxlib=(jaxlib, None)))
+    assert ("may then grow" in finding.message) == grows
+
+
 def test_preallocation_is_judged_on_the_fullest_gpu():
     facts = machine(1, env=xla())
     busy = Step(steps.MEMORY, ("cuda:1",), value={"free": 70 * GIB, "total": 80 * GIB})

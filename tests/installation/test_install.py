@@ -121,13 +121,13 @@ def test_the_wheel_has_the_notices_of_the_code_compiled_into_it(wheel):
     [
         ("cuda12", "x86_64", ["2.8.0", "2.10.0", "2.10.0+cu128"]),
         ("cuda12", "aarch64", ["2.10.0+cu128"]),  # The default builds have no CUDA there.
-        ("cuda13", "x86_64", ["2.11.0", "2.14.1"]),
-        ("cuda13", "aarch64", ["2.11.0", "2.14.1"]),
+        ("cuda13", "x86_64", ["2.11.0", "2.16.0"]),
+        ("cuda13", "aarch64", ["2.11.0", "2.16.0"]),
     ],
 )
 def test_an_extra_allows_only_tested_builds_of_torch_for_its_cuda(wheel, extra, machine, allowed):
     (package,) = importlib.metadata.distributions(path=[str(wheel)])
-    versions = ["2.7.1", "2.8.0", "2.10.0", "2.10.0+cu128", "2.11.0", "2.14.1", "2.16.0"]
+    versions = ["2.7.1", "2.8.0", "2.10.0", "2.10.0+cu128", "2.11.0", "2.16.0", "2.17.0"]
     where = {"extra": extra, "platform_machine": machine}
     for wanted in map(Requirement, package.requires):
         if wanted.name == "torch" and wanted.marker and wanted.marker.evaluate(where):

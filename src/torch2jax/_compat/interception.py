@@ -70,8 +70,8 @@ class Interceptor:
 
     def _register(self) -> None:
         # torch.cond and its kind dispatch in Python, where the fallback below does not count.
-        _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self._key)
-        for op in list(_ops._higher_order_ops.values()):
+        private.first(_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS, []).append(self._key)
+        for op in list(private.first(_ops._higher_order_ops, {}).values()):
             op.fallthrough(self._key)
         everything, library = (torch.library.Library(n, "IMPL") for n in ("_", "aten"))
         everything.fallback(torch.library.fallthrough_kernel, self._name)

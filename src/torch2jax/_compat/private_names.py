@@ -6,22 +6,27 @@ tests/compat checks that this table is complete, and removes each name in turn.
 NEWEST_TESTED = {"JAX": (0, 12), "torch": (2, 16)}
 
 # The self-test raises for these before the first call, so code may read the attributes directly.
-EVERY_CALL = "every call"
+ATTRIBUTES = "every call"
+CALLS = "calls"
 # Other code takes over, or else only some releases have the name.
 FALLS_BACK = "nothing"
 SIDE_EFFECTS = "side effects"
 
 # Each feature, with its names by their owners. Without a name, using the feature raises an error.
 _NEEDED = {
-    EVERY_CALL: {
+    ATTRIBUTES: {
         "torch.Generator": "_cdata",
         "torch.Tensor": "_base _cdata _is_zerotensor _version",
         "torch.nn.Module()": "_buffers _parameters",
         "torch.ops.aten.add.Tensor": "_schema",
+    },
+    CALLS: {
         "torch._C": """
             DisableTorchFunction _DisableFuncTorch _DisableTorchDispatch _InferenceMode
             _dispatch_tls_set_dispatch_key_included _is_any_autocast_enabled
-            _has_storage _storage_id
+            _IncludeDispatchKeyGuard _SetExcludeDispatchKeyGuard _dispatch_key_parse
+            _dispatch_get_all_op_names _dispatch_has_kernel_for_dispatch_key
+            _dispatch_tls_set_dispatch_key_excluded _has_storage _storage_id
             _get_dispatch_stack_at _len_torch_dispatch_stack
             _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
             _get_function_stack_at _len_torch_function_stack
@@ -42,14 +47,6 @@ _NEEDED = {
         "torch.autograd.Variable": "_execution_engine",
         "torch._C": "_is_fwd_grad_enabled",
         "torch._C._autograd": "_get_sequence_nr",
-    },
-    "random numbers and higher derivatives": {
-        "torch._C": """
-            _IncludeDispatchKeyGuard _SetExcludeDispatchKeyGuard _dispatch_get_all_op_names
-            _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse
-            _dispatch_tls_set_dispatch_key_excluded""",
-        "torch._ops": "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _higher_order_ops",
-        "torch.utils._python_dispatch": "_get_current_dispatch_mode_stack",
     },
     "vmap": {
         "torch._C._functorch": """
@@ -119,6 +116,9 @@ WEAKENED = {
     },
     "a call on a mesh with Auto axes gathers its arguments": {
         "jax._src.dispatch": "prim_requires_devices_during_lowering",
+    },
+    "torch.cond and its kind may fail in a call": {
+        "torch._ops": "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _higher_order_ops",
     },
     "a tensor that is made without device= stays on the CPU": {
         "torch.utils._device": "_device_constructors",

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from ..errors import UntestedVersionWarning
 from . import jax_api, private, stack_frames, torch_api
 from .clean_thread import clean_thread
-from .private_names import EVERY_CALL, NEWEST_TESTED, SIDE_EFFECTS, WEAKENED
+from .private_names import ATTRIBUTES, NEWEST_TESTED, SIDE_EFFECTS, WEAKENED
 
 _CONSEQUENCES = {
     "compile": "every function is treated as compiled, which is slower",
@@ -26,7 +26,7 @@ _CONSEQUENCES = {
 @functools.cache
 def run_once() -> None:
     """Gives one warning, if a release is newer than any tested or fails a check."""
-    for path in private.missing(EVERY_CALL):
+    for path in private.missing(ATTRIBUTES):
         raise private.error(path)
     problems = untested({"JAX": jax.__version__, "torch": torch.__version__})
     stack_frames.unreliable.update(failed_checks())

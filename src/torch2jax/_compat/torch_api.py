@@ -25,7 +25,6 @@ _CPU = torch.device("cpu")
 DEVICE_QUERY = torch.ops.prim.device.default  # How C++ asks a fake tensor for its device.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
-dispatch_mode_stack = _python_dispatch._get_current_dispatch_mode_stack
 without_function_modes = _C.DisableTorchFunction
 set_grad_enabled = private.first(_C._set_grad_enabled, torch.set_grad_enabled)
 factory_functions = private.first(private.find("torch.utils._device._device_constructors"), set)
@@ -141,6 +140,10 @@ def without_modes() -> contextlib.AbstractContextManager:
     stack.enter_context(without_dispatch_modes())
     stack.enter_context(without_function_modes())
     return stack
+
+
+def dispatch_mode_stack() -> list[Any]:
+    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from .. import pool, steps
 from ..facts import Facts
 from ..findings import Finding
+from . import versions
 
 GIB = 1 << 30
 LEAST = GIB  # Below this, torch may not even fit cuBLAS's and cuDNN's workspaces.
 DEFAULT_FRACTION = 0.75
+GROWS_FROM = (0, 12, 2)  # From this jaxlib on, the default is only where the pool starts.
 _FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _OFF = ("false", "False", "0")  # The only spellings that JAX knows. Any other means true.
@@ -60,8 +62,8 @@ def _one_pool(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "memory-pool-untried",
-            "JAX and torch share CUDA's default memory pool. torch2jax has not been tested with "
-            "that on a real GPU.",
+            "JAX and torch share CUDA's default memory pool. torch2jax's speed and fragmentation "
+            "with that have not been measured.",
             "Compare a few steps of your program with and without these settings.",
         )
 
@@ -93,6 +95,9 @@ def _shares(facts: Facts, fraction: float, variable: str) -> Iterator[Finding]:
         f"XLA will preallocate {fraction:.0%} of each GPU, which leaves torch {_gib(left[name])} "
         f"of the {_gib(total)} on {name}."
     )
+    can_grow = facts.jaxlib and versions.release(facts.jaxlib[0]) >= GROWS_FROM
+    if can_grow and not facts.environment.get(variable):
+        message += " XLA's pool may then grow into that too."
     remedy = (
         f"Set {_PREALLOCATE}=false, or lower {variable}. A wrapped function's activations come "
         "from torch's share."

@@ -13,7 +13,7 @@ _LIBRARIES = {"cudnn": "cuDNN", "nccl": "NCCL"}  # One process can hold only one
 _PLUGIN = re.compile(r"jax-cuda(\d+)-(?:plugin|pjrt)")
 _MATCHED = (
     "In a new environment, install torch2jax-aot[cuda12] (torch 2.8 to 2.10) or "
-    "torch2jax-aot[cuda13] (torch 2.11 to 2.14), which picks JAX and torch together."
+    "torch2jax-aot[cuda13] (torch 2.11 to 2.16), which picks JAX and torch together."
 )
 
 
