@@ -53,12 +53,7 @@ class Interceptor:
                 self._try_out()
 
     def _try_out(self) -> None:
-        with (
-            torch_api.pristine_thread(),
-            _C._DisableFuncTorch(),
-            self.visible(),
-            _C._IncludeDispatchKeyGuard(self._key),
-        ):
+        with torch_api.pristine_thread(), self.visible(), _C._IncludeDispatchKeyGuard(self._key):
             self._sample()
         if not self._entered:
             raise ContractError(

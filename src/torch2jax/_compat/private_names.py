@@ -32,12 +32,13 @@ _NEEDED = {
             _get_function_stack_at _len_torch_function_stack
             _pop_torch_function_stack _push_on_torch_function_stack""",
         "torch._C._autograd": """
-            _pop_saved_tensors_default_hooks _saved_tensors_hooks_get_disabled_error_message
-            _saved_tensors_hooks_is_enabled""",
+            _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks
+            _saved_tensors_hooks_disable _saved_tensors_hooks_enable
+            _saved_tensors_hooks_get_disabled_error_message _saved_tensors_hooks_is_enabled""",
         "torch._C._functorch": """
             get_dynamic_layer_stack_depth get_unwrapped is_functorch_wrapped_tensor
+            pop_dynamic_layer_stack push_dynamic_layer_stack
             pop_dynamic_layer_stack_and_undo_to_depth""",
-        "torch._functorch.pyfunctorch": "temporarily_clear_interpreter_stack",
         "torch._subclasses.fake_tensor": "FakeTensor FakeTensorMode",
         "torch.utils._python_dispatch": """
             TorchDispatchMode _disable_current_modes is_traceable_wrapper_subclass""",
@@ -77,9 +78,6 @@ _NEEDED = {
         "torch": "_add_batch_dim _remove_batch_dim",
         "torch.autograd.forward_ad": "_current_level",
         "torch._C": "_are_functorch_transforms_active",
-        "torch._C._autograd": """
-            _push_saved_tensors_default_hooks _saved_tensors_hooks_disable
-            _saved_tensors_hooks_enable""",
         "torch._C._functorch": """
             TransformType is_batchedtensor is_gradtrackingtensor is_legacy_batchedtensor
             peek_interpreter_stack unwrap_if_dead""",

@@ -6,7 +6,9 @@ and the call must leave them as they were, even if Ctrl-C has skipped some of it
 
 import contextlib
 import functools
+import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,6 +25,10 @@ _python_dispatch = private.module("torch.utils._python_dispatch")
 _function_mode_count = _C._len_torch_function_stack
 _dispatch_mode_count = _C._len_torch_dispatch_stack
 _transform_depth = _C._functorch.get_dynamic_layer_stack_depth
+_pop_level = _C._functorch.pop_dynamic_layer_stack
+_push_level = _C._functorch.push_dynamic_layer_stack
+_pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
+_push_hooks = _C._autograd._push_saved_tensors_default_hooks
 # Before torch 2.8, the saved-tensor hooks that are in force cannot be read.
 _CAN_READ_HOOKS = private.exists(_C._autograd._top_saved_tensors_default_hooks)
 
@@ -57,15 +63,20 @@ def _set_modes(function_modes: list[Any], dispatch_modes: list[Any]) -> None:
         _C._push_on_torch_dispatch_stack(mode)
 
 
-def _pop_hooks_down_to(hooks: Any) -> None:
-    while _top_hooks() not in (hooks, None):
-        _C._autograd._pop_saved_tensors_default_hooks()
+def _has_unreadable_hooks() -> bool:
+    if _CAN_READ_HOOKS or not _C._autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are installed"):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _pop_all_hooks() -> None:
     with contextlib.suppress(RuntimeError):  # That ends the loop, once there are none.
         while True:
-            _C._autograd._pop_saved_tensors_default_hooks()
+            _pop_hooks()
 
 
 def drop_unreadable_hooks() -> None:
@@ -82,18 +93,29 @@ def without_torch_func() -> Any:
 class ThreadState:
     """A record of the thread's settings. Making one changes nothing.
 
-    `enter` gives the thread the settings of a new one, and `leave` puts back those on record. Both
-    assign a state, rather than push or pop one, so either can be cut short and called again.
+    `enter` gives the thread the settings of a new one, and `leave` puts back those on record.
+    Ctrl-C can cut either short, and it is then called again. So each step either assigns a state,
+    or is one built-in call that uses up an iterator, which runs no Python and cannot be cut short.
     """
 
     def __init__(self) -> None:
         self._function_modes = [_C._get_function_stack_at(i) for i in range(_function_mode_count())]
         self._dispatch_modes = [_C._get_dispatch_stack_at(i) for i in range(_dispatch_mode_count())]
-        self._depth, self._hooks = _transform_depth(), _top_hooks()
         self._guard: Any = contextlib.nullcontext()
+        # Through `jax2torch`, the caller may be in `torch.func.grad`, which has a level on torch's
+        # stack and forbids saved-tensor hooks, or in a checkpoint, which has installed such hooks.
+        self._levels: list[Any] = []
+        self._hooks: list[Any] = []
+        self._refusal = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
+        # Hooks that cannot be read cannot be put back either, so idle hooks cover them.
+        self._covers = [(torch.Tensor.detach, _unchanged)] if _has_unreadable_hooks() else []
+        self._cover = itertools.starmap(_push_hooks, self._covers)
+        self._is_suspended = False
+        self._restore: Iterator[Any] | None = None
 
     def enter(self) -> None:
         self._guard.__exit__(None, None, None)
+        self._suspend()
         # This guard turns autograd on. When it ends, it restores the grad mode and all the dispatch
         # keys, which include autocast's.
         self._guard = _C._InferenceMode(False)
@@ -103,11 +125,40 @@ class ThreadState:
         torch.set_autocast_enabled("cpu", False)
         torch.set_autocast_enabled("cuda", False)
 
+    def _suspend(self) -> None:
+        """Takes the caller's levels and hooks off their stacks, innermost first."""
+        if self._is_suspended:
+            return
+        self._levels.extend(itertools.starmap(_pop_level, [()] * _transform_depth()))
+        self._hooks.extend(zip(iter(_top_hooks, None), iter(_pop_hooks, True), strict=False))
+        list(self._cover)
+        if self._refusal is not None:
+            _C._autograd._saved_tensors_hooks_enable()
+        self._is_suspended = True
+
     def leave(self) -> None:
-        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(self._depth)
-        _pop_hooks_down_to(self._hooks)
+        self._suspend()
+        if self._restore is None:  # Whatever is on the stacks now, the call has left there.
+            _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
+            while _top_hooks() is not None:
+                _pop_hooks()
+            self._restore = itertools.chain(
+                itertools.starmap(_pop_hooks, [()] * len(self._covers)),
+                itertools.starmap(_push_hooks, [hooks for hooks, _ in reversed(self._hooks)]),
+                map(_push_level, reversed(self._levels)),
+            )
         _set_modes(self._function_modes, self._dispatch_modes)
         self._guard.__exit__(None, None, None)
+        try:
+            list(self._restore)
+        except RuntimeError:  # `drop_unreadable_hooks` has taken the cover off already.
+            list(self._restore)
+        if self._refusal is not None:
+            _C._autograd._saved_tensors_hooks_disable(self._refusal)
+
+
+def _unchanged(saved: Any) -> Any:
+    return saved
 
 
 class PristineState:
