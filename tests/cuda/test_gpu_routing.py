@@ -488,6 +488,7 @@ def test_an_optimizer_inside_steps_where_its_weights_live(x, home, kind):
 
 @HOMES
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_a_torchscript_module(x, home):
     net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 10))
     script = torch.jit.script(moved(net, home))

@@ -250,10 +250,8 @@ API(cuStreamGetCtx, (CUstream stream, CUcontext* context),
     *context = ContextOf(Resolve(stream)->device))
 API(cuStreamQuery, (CUstream stream), HostWait(kClient, Resolve(stream)))
 API(cuStreamSynchronize, (CUstream stream), HostWait(kClient, Resolve(stream)))
-API(cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus* status),
-    *status = CU_STREAM_CAPTURE_STATUS_NONE)
 API(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned),
-    Wait(Resolve(stream), (Event*)event))
+    return CUresult(Wait(Resolve(stream), (Event*)event)))
 API(cuLaunchHostFunc, (CUstream stream, CUhostFn function, void* data),
     WhenDone(Resolve(stream), [=] { function(data); }))
 API(cuStreamAddCallback, (CUstream stream, CUstreamCallback function, void* data, unsigned),
@@ -307,7 +305,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
     return CUDA_ERROR_INVALID_HANDLE;
   }
   ++ThreadRehearsal().work;
-  if (ThreadRehearsal().active || !computing) return CUDA_SUCCESS;
+  if (ThreadRehearsal().active || !computing) return CUresult(CheckLaunch(stream));
+  if (stream->capture) Report("unsupported: a kernel in PTX was launched during a capture");
   ptx::Launch launch{{gx, gy, gz}, {bx, by, bz}, shared, arguments};
   return CUresult(ptx::Run((ptx::Kernel*)function, launch, stream));
 }

@@ -16,7 +16,6 @@ int mock_attribute(int attribute);
 namespace {
 
 constexpr Client kClient = Client::kTorch;
-thread_local cudaError_t last_error;
 
 struct Configuration {
   dim3 grid, block;
@@ -29,6 +28,8 @@ auto& KernelNames() {
   static auto* names = new std::unordered_map<const void*, const char*>;
   return *names;
 }
+
+cudaError_t Failed(Error error) { return cudaError_t(LastError() = error); }
 
 // Most calls start the current device's context, if there is none yet.
 int Device() {
@@ -53,8 +54,9 @@ cudaError_t Launch(const void* function, cudaStream_t stream) {
   ++calls;
   if (On(stream)->device != Device()) {
     Report("a kernel was launched on a stream of another GPU than the current one");
-    return last_error = cudaErrorInvalidResourceHandle;
+    return Failed(kInvalidHandle);
   }
+  if (Error error = CheckLaunch(On(stream))) return Failed(error);
   ++ThreadRehearsal().work;
   if (ThreadRehearsal().active || !computing) return cudaSuccess;
   auto found = KernelNames().find(function);
@@ -73,19 +75,22 @@ cudaError_t Launch(const void* function, cudaStream_t stream) {
     return cudaSuccess;                    \
   }
 #define REQUIRE(condition, error) \
-  if (!(condition)) return last_error = cudaError_t(error)
+  if (!(condition)) return Failed(error)
+#define CHECK(call) \
+  if (Error error = (call)) return Failed(error)
 
 // Devices
 
 API(cudaDriverGetVersion, (int* version), *version = CUDART_VERSION)
 API(cudaRuntimeGetVersion, (int* version), *version = CUDART_VERSION)
-API(cudaGetLastError, (), return std::exchange(last_error, cudaSuccess))
-API(cudaPeekAtLastError, (), return last_error)
+API(cudaGetLastError, (), return cudaError_t(std::exchange(LastError(), kOk)))
+API(cudaPeekAtLastError, (), return cudaError_t(LastError()))
 API(cudaGetDeviceCount, (int* count), *count = DeviceCount(); REQUIRE(*count, kNoDevice))
 API(cudaGetDevice, (int* device), *device = std::max(CurrentDevice(), 0))
 API(cudaSetDevice, (int device), REQUIRE(device >= 0 && device < DeviceCount(), kInvalidDevice);
     OpenContext(CurrentDevice() = device))
-API(cudaDeviceSynchronize, (), HostWaitForDevice(kClient, Device()))
+API(cudaDeviceSynchronize, (), CHECK(CheckHostWaitForDevice(Device()));
+    HostWaitForDevice(kClient, Device()))
 API(cudaDeviceGetAttribute, (int* value, cudaDeviceAttr attribute, int),
     *value = Attribute(attribute))
 API(cudaDeviceCanAccessPeer, (int* can, int, int), *can = 0)
@@ -108,6 +113,14 @@ const char* cudaGetErrorString(cudaError_t error) {
       return "invalid resource handle";
     case cudaErrorNoDevice:
       return "no CUDA-capable device is detected";
+    case cudaErrorStreamCaptureUnsupported:
+      return "operation not permitted when stream is capturing";
+    case cudaErrorStreamCaptureInvalidated:
+      return "operation failed due to a previous error during capture";
+    case cudaErrorStreamCaptureUnjoined:
+      return "capturing stream has unjoined work";
+    case cudaErrorStreamCaptureIsolation:
+      return "dependency created on uncaptured work in another stream";
     case cudaErrorNotSupported:
       return "not supported by the mock";
     default:
@@ -142,9 +155,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
 
 // Memory
 
-API(cudaMalloc, (void** p, size_t bytes), *p = Allocate(Device(), bytes); REQUIRE(*p, kOutOfMemory))
-API(cudaFree, (void* p), HostWaitForDevice(kClient, p ? DeviceOf(p) : Device());
-    REQUIRE(Free(p), kInvalidValue))
+API(cudaMalloc, (void** p, size_t bytes), CHECK(CheckUnsafeCall()); *p = Allocate(Device(), bytes);
+    REQUIRE(*p, kOutOfMemory))
+API(cudaFree, (void* p), CHECK(CheckUnsafeCall());
+    HostWaitForDevice(kClient, p ? DeviceOf(p) : Device()); REQUIRE(Free(p), kInvalidValue))
 API(cudaMemGetInfo, (size_t* left, size_t* total), *left = BytesFree(Device());
     *total = kDeviceBytes)
 API(cudaHostAlloc, (void** p, size_t bytes, unsigned), Device();
@@ -161,13 +175,14 @@ API(cudaPointerGetAttributes, (cudaPointerAttributes * a, const void* p), *a = {
                                : cudaMemoryTypeUnregistered)
 API(cudaMemcpyAsync,
     (void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream),
-    Copy(On(stream), to, from, bytes);
-    if (DeviceOf(to) < 0 && !IsPinned(to)) HostWait(kClient, On(stream)))
+    bool waits = DeviceOf(to) < 0 && !IsPinned(to);
+    CHECK(waits ? CheckHostWait(On(stream)) : CheckLaunch(On(stream)));
+    Copy(On(stream), to, from, bytes); if (waits) HostWait(kClient, On(stream)))
 API(cudaMemcpyPeerAsync, (void* to, int, const void* from, int, size_t bytes, cudaStream_t stream),
     Copy(On(stream), to, from, bytes))
 API(cudaMemcpy, (void* to, const void* from, size_t bytes, cudaMemcpyKind),
-    Copy(On(nullptr), to, from, bytes);
-    HostWait(kClient, On(nullptr)))
+    CHECK(CheckUnsafeCall());
+    Copy(On(nullptr), to, from, bytes); HostWait(kClient, On(nullptr)))
 API(cudaMemsetAsync, (void* to, int value, size_t bytes, cudaStream_t stream),
     Fill(On(stream), to, &value, 1, bytes))
 API(cudaMemset, (void* to, int value, size_t bytes), Fill(On(nullptr), to, &value, 1, bytes))
@@ -182,17 +197,12 @@ API(cudaStreamCreate, (cudaStream_t * stream),
     *stream = cudaStream_t(NewStream(Device(), kClient, 0)))
 API(cudaStreamDestroy, (cudaStream_t))
 API(cudaStreamGetPriority, (cudaStream_t stream, int* priority), *priority = On(stream)->priority)
-API(cudaStreamQuery, (cudaStream_t stream), HostWait(kClient, On(stream)))
-API(cudaStreamSynchronize, (cudaStream_t stream), HostWait(kClient, On(stream)))
+API(cudaStreamQuery, (cudaStream_t stream), CHECK(CheckHostWait(On(stream)));
+    HostWait(kClient, On(stream)))
+API(cudaStreamSynchronize, (cudaStream_t stream), CHECK(CheckHostWait(On(stream)));
+    HostWait(kClient, On(stream)))
 API(cudaStreamWaitEvent, (cudaStream_t stream, cudaEvent_t event, unsigned),
-    Wait(On(stream), (Event*)event))
-API(cudaStreamIsCapturing, (cudaStream_t, cudaStreamCaptureStatus* status),
-    *status = cudaStreamCaptureStatusNone)
-API(cudaStreamGetCaptureInfo,
-    (cudaStream_t, cudaStreamCaptureStatus* status, unsigned long long*, cudaGraph_t*,
-     const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*),
-    *status = cudaStreamCaptureStatusNone)
-API(cudaThreadExchangeStreamCaptureMode, (cudaStreamCaptureMode*))
+    CHECK(Wait(On(stream), (Event*)event)))
 API(cudaLaunchHostFunc, (cudaStream_t, cudaHostFn_t function, void* data), function(data))
 API(cudaEventCreateWithFlags, (cudaEvent_t * event, unsigned),
     *event = cudaEvent_t(new Event{Device()}))
@@ -202,8 +212,10 @@ API(cudaEventRecord, (cudaEvent_t event, cudaStream_t stream),
     REQUIRE(Record((Event*)event, On(stream)) == kOk, kInvalidHandle))
 API(cudaEventRecordWithFlags, (cudaEvent_t event, cudaStream_t stream, unsigned),
     REQUIRE(Record((Event*)event, On(stream)) == kOk, kInvalidHandle))
-API(cudaEventQuery, (cudaEvent_t event), HostWait(kClient, (Event*)event))
-API(cudaEventSynchronize, (cudaEvent_t event), HostWait(kClient, (Event*)event))
+API(cudaEventQuery, (cudaEvent_t event), CHECK(CheckHostWait((Event*)event));
+    HostWait(kClient, (Event*)event))
+API(cudaEventSynchronize, (cudaEvent_t event), CHECK(CheckHostWait((Event*)event));
+    HostWait(kClient, (Event*)event))
 API(cudaEventElapsedTime, (float* ms, cudaEvent_t start, cudaEvent_t end),
     *ms = 1e3 * (((Event*)end)->seconds - ((Event*)start)->seconds))
 
