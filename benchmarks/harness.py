@@ -32,6 +32,7 @@ class Case:
     threads: int | None = None  # torch's. None leaves its default.
     tolerance: float = 1e-3  # Between the contenders' first results.
     download: bool = False
+    remark: Callable[[Step], str] | None = None  # Something else to say of each contender.
 
 
 def torch_device() -> torch.device:
@@ -93,6 +94,8 @@ def measure(case: Case, budget: float) -> dict[str, Any]:
     rounds = interleaved(steps, budget)
     seconds = {name: statistics.median(times) / case.calls for name, times in rounds.items()}
     row: dict[str, Any] = {"title": case.title, "seconds": seconds, "target": case.target}
+    if case.remark:
+        row["remarks"] = {name: case.remark(step) for name, step in steps.items()}
     if rivals := [name for name in case.against if name in seconds]:
         rival = min(rivals, key=seconds.__getitem__)
         ratios = [a / b for a, b in zip(rounds[OURS], rounds[rival], strict=True)]

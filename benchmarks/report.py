@@ -35,10 +35,13 @@ def times_table(rows: list[dict[str, Any]]) -> str:
         return f"**{median:.{digits}f}** ({low:.{digits}f} to {high:.{digits}f}) of {row['rival']}"
 
     def cells(row: dict[str, Any]) -> list[str]:
-        seconds = row["seconds"]
-        others = [f"{name} {duration(seconds[name])}" for name in seconds if name != OURS]
-        target = f"{row['target'] or ''}"
-        return [row["title"], duration(seconds[OURS]), ", ".join(others), ratio(row), target]
+        if "failure" in row:
+            return [row["title"], f"failed: {row['failure']}", "", "", ""]
+        times = {name: duration(seconds) for name, seconds in row["seconds"].items()}
+        for name, remark in row.get("remarks", {}).items():
+            times[name] += f" ({remark})"
+        others = [f"{name} {time}" for name, time in times.items() if name != OURS]
+        return [row["title"], times[OURS], ", ".join(others), ratio(row), f"{row['target'] or ''}"]
 
     return table(["Work", OURS, "Others", "Ratio", "Target"], list(map(cells, rows)))
 

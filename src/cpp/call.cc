@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "fast_path.h"
+#include "replay.h"
 #include "watch.h"
 
 namespace torch2jax {
@@ -54,6 +55,24 @@ class Call {
   }
   ~Call() { frame_->Close(); }
 
+  // Returns whether the fast path is a CUDA graph, and has served the call. That needs none of the
+  // thread's settings.
+  bool Replay() {
+    if (!fast_path_.function || !nb::isinstance<replay::Replayer>(fast_path_.function))
+      return false;
+    auto* replayer = nb::inst_ptr<replay::Replayer>(std::exchange(fast_path_.function, {}));
+    bool replayed = false;
+    Attempt([&] {
+      if (!ClosureIsUnchanged()) return;
+      // Making a scope sets up what other GPUs' calls need in this run of the program.
+      thread_local std::optional<std::pair<int64_t, int32_t>> latest;
+      std::pair now{frame_->run_id, frame_->device.index};
+      if (frame_->num_devices > 1 && std::exchange(latest, now) != now) GpuScope();
+      replayed = replayer->TryReplay(*frame_);
+    });
+    return replayed;
+  }
+
   std::optional<std::string> Serve() {
     Prepare();
     if (!error_) Attempt([&] { Run(); });
@@ -102,6 +121,11 @@ class Call {
     return python_frame_;
   }
 
+  nb::object GpuScope() const {
+    return hooks.gpu_scope(frame_->device.index, frame_->stream, frame_->num_devices,
+                           frame_->run_id);
+  }
+
   // Making a scope only reads the thread's state. So no state is changed before it is on record.
   void Prepare() {
     Insist([&] {
@@ -109,10 +133,7 @@ class Call {
     });
     if (caller_) Insist([&] { Method(caller_, hooks.enter); });
     if (frame_->device.type == dl::kCpu) return;
-    Insist([&] {
-      gpu_ = hooks.gpu_scope(frame_->device.index, frame_->stream, frame_->num_devices,
-                             frame_->run_id);
-    });
+    Insist([&] { gpu_ = GpuScope(); });
     if (gpu_) Insist([&] { Method(gpu_, hooks.enter); });
   }
 
@@ -198,6 +219,7 @@ void SetCallHooks(nb::handle source) {
 
 std::optional<std::string> ServeCall(Frame frame, const registry::Entry& entry, bool xla_thread) {
   Call call(frame, entry);
+  if (call.Replay()) return std::nullopt;
   ComputationsRefused refused;
   if (xla_thread) AdoptSettings(frame.run_id);
   return call.Serve();

@@ -13,6 +13,7 @@ using Handle = uintptr_t;  // Of a stream, an event or a graph.
 
 // The default stream of the thread's current GPU, on which a call's torch work runs.
 constexpr Handle kDefaultStream = 0;
+constexpr unsigned kNonBlockingStream = 1, kEventWithoutTiming = 2;
 constexpr int kNotFound = 500;
 
 // Calling it returns CUDA's code for the outcome, which is 0 for success.
@@ -34,6 +35,13 @@ class Function {
 struct Api {
   Function<int*> current_device{"cuCtxGetDevice"};
   Function<void*, const void*, size_t, Handle> copy{"cuMemcpyDtoDAsync_v2"};
+  Function<void*, const void*, size_t, Handle> upload{"cuMemcpyHtoDAsync_v2"};
+  Function<void*, const void*, size_t, Handle> download{"cuMemcpyDtoHAsync_v2"};
+  Function<void*, unsigned char, size_t, Handle> fill{"cuMemsetD8Async"};
+  Function<Handle*, unsigned> new_stream{"cuStreamCreate"}, new_event{"cuEventCreate"};
+  Function<Handle, Handle> record{"cuEventRecord"}, launch_graph{"cuGraphLaunch"};
+  Function<Handle, Handle, unsigned> wait{"cuStreamWaitEvent"};
+  Function<Handle> synchronize{"cuStreamSynchronize"};
 };
 
 // Call this only while XLA is running a program on a GPU.

@@ -14,9 +14,8 @@ nb::object Run(Frame& frame, const registry::FastPath& path) {
   {
     nb::tuple inputs = views.Lend(frame);
     nb::object result = Checked(PyObject_Call(function.ptr(), inputs.ptr(), nullptr));
-    bool stored = Frame::FirstWritten(inputs) < 0 &&
-                  (path.bare ? frame.StoreOne(result, 0) : frame.Store(nb::cast<nb::list>(result)));
-    if (!stored) return nb::make_tuple(inputs, result, path.bare);
+    bool stored = Frame::FirstWritten(inputs) < 0 && frame.Store(nb::cast<nb::list>(result));
+    if (!stored) return nb::make_tuple(inputs, result);
   }
   if (views.Recall(frame)) std::swap(idle, views);
   return nb::none();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <stdexcept>
+#include <vector>
 
 #include "copy.h"
 
@@ -125,6 +126,21 @@ bool IsViewOf(PyObject* object, const ffi::AnyBuffer& buffer, dl::Device device)
   // `x.data = x.conj()` would change a complex tensor's values and nothing that is checked here.
   return tensor && tensor->dtype.code != dl::kComplex && buffer.untyped_data() != nullptr &&
          DenseData(*tensor) == buffer.untyped_data();
+}
+
+nb::object LayoutOf(nb::handle object) {
+  dl::Tensor tensor;
+  if (converter.api == nullptr || converter.api->describe(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return nb::none();
+  }
+  std::vector<int64_t> words;
+  words.reserve(2 + 2 * tensor.rank);
+  words.push_back(reinterpret_cast<int64_t>(tensor.data) + tensor.byte_offset);
+  words.push_back(tensor.dtype.code << 8 | tensor.dtype.bits);
+  words.insert(words.end(), tensor.shape, tensor.shape + tensor.rank);
+  words.insert(words.end(), tensor.strides, tensor.strides + tensor.rank);
+  return nb::bytes(words.data(), words.size() * sizeof(int64_t));
 }
 
 Frame::Frame(const ffi::RemainingArgs& args, const ffi::RemainingRets& rets, dl::Device device,

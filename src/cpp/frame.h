@@ -24,6 +24,9 @@ void SetConverter(nb::handle tensor_type, nb::handle exchange_api, nb::handle fr
 // Whether `tensor` is an ordinary tensor over exactly this buffer.
 bool IsViewOf(PyObject* tensor, const xla::ffi::AnyBuffer& buffer, dl::Device device);
 
+// A tensor's address, dtype, shape and strides as bytes, or None if torch's C converter cannot say.
+nb::object LayoutOf(nb::handle tensor);
+
 class Frame {
  public:
   Frame(const xla::ffi::RemainingArgs& args, const xla::ffi::RemainingRets& rets, dl::Device device,
@@ -39,7 +42,6 @@ class Frame {
   // Copies each ordinary tensor that has the device, dtype and shape of its output buffer, and puts
   // None in its place in the list. Returns whether that was all of them.
   bool Store(nb::list tensors) const;
-  bool StoreOne(nb::handle tensor, size_t index) const;
 
   // Addresses of the buffers that some tensor still points at.
   nb::list Lent() const;
@@ -66,6 +68,7 @@ class Frame {
 
  private:
   Loan& OutputLoan(size_t index) const;
+  bool StoreOne(nb::handle tensor, size_t index) const;
 
   Ledger::Owner ledger_;  // Inputs, then outputs.
   size_t num_inputs_, num_outputs_;

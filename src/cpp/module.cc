@@ -6,6 +6,7 @@
 #include "frame.h"
 #include "handlers.h"
 #include "registry.h"
+#include "replay.h"
 #include "views.h"
 #include "watch.h"
 
@@ -39,7 +40,9 @@ NB_MODULE(_core, m) {
       .def("lent", &Frame::Lent);
 
   nb::class_<torch2jax::Views>(m, "Views").def(nb::init<>());
+  torch2jax::replay::Bind(m);
 
+  m.def("layout_of", &torch2jax::LayoutOf);
   m.def("first_written", &Frame::FirstWritten);
   m.def("set_converter", &torch2jax::SetConverter, nb::arg("tensor_type"),
         nb::arg("exchange_api").none(), nb::arg("from_capsule"));
@@ -50,10 +53,9 @@ NB_MODULE(_core, m) {
     return runner ? nb::borrow(runner) : nb::none();
   });
   m.def("set_fast_path", [](std::string_view name, nb::handle runner, int32_t ordinal,
-                            uintptr_t stream, nb::handle function, bool bare,
+                            uintptr_t stream, nb::handle function,
                             nb::handle_t<torch2jax::Views> views, nb::tuple watched) {
-    torch2jax::registry::SetFastPath(name, runner, {ordinal, stream},
-                                     {function, bare, views, watched});
+    torch2jax::registry::SetFastPath(name, runner, {ordinal, stream}, {function, views, watched});
   });
   m.def("clear_fast_paths", &torch2jax::registry::ClearFastPaths);
   m.def("set_call_hooks", &torch2jax::SetCallHooks);

@@ -16,8 +16,7 @@ namespace torch2jax::registry {
 using Queue = std::pair<int32_t, uintptr_t>;
 
 struct FastPath {
-  nanobind::handle function;  // Of the input tensors. Null if there is no fast path.
-  bool bare = false;          // It returns the one output itself, and not a list of outputs.
+  nanobind::handle function;  // Of the input tensors, or a `Replayer`. Null for no fast path.
   nanobind::handle views;     // A `Views`.
   nanobind::handle watched;   // `(probes, readings)`. It applies only while those are unchanged.
 };

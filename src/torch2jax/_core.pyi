@@ -20,6 +20,42 @@ class Frame:
 
 class Views: ...
 
+# These three are described in `replay.h`.
+class GraphPool:
+    busy: bool
+    forward_was_called: bool
+    waiting: int
+    replays: int
+    def claim(self, frame: Frame, /) -> int: ...
+
+class Graph:
+    id: int
+    def __init__(
+        self,
+        frame: Frame,
+        executable: int,
+        operands: list[int | None],
+        staged: list[int],
+        results: list[int],
+        ticket: list[int] | None,
+        keeps_activations: bool,
+        forward: int,
+        /,
+    ) -> None: ...
+    def fits(self, frame: Frame, forward: int, /) -> bool: ...
+    def run(self, frame: Frame, pool: GraphPool, launch: Callable[[], None] | None, /) -> None: ...
+
+class Replayer:
+    pool: GraphPool
+    is_derivative: bool
+    reads_activations: bool
+    ready: list[Graph]
+    checks: tuple[tuple[Callable[[Any], Any], Any, Any], ...]
+    def checks_hold(self) -> bool: ...
+
+def new_stream() -> int: ...
+def clear_memory(address: int, nbytes: int, /) -> None: ...
+def layout_of(tensor: Tensor, /) -> bytes | None: ...
 def first_written(tensors: tuple[Tensor, ...], /) -> int: ...
 def set_converter(
     tensor_type: type, exchange_api: object, from_capsule: Callable[[Any, str | None], Tensor]
@@ -33,7 +69,6 @@ def set_fast_path(
     ordinal: int,
     stream: int,
     function: object,
-    bare: bool,
     views: Views,
     watched: tuple[Any, Any],
     /,

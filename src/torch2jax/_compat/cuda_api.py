@@ -3,12 +3,17 @@
 A CPU build of torch has none of these functions, so each is looked up when it is called.
 """
 
+import functools
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_C: Any = torch._C
+from . import private
+
+_C = private.module("torch._C")
+_flatten_rnn_weights = private.find("torch._cudnn_rnn_flatten_weight")
 
 StreamId = tuple[int, int, int]  # torch's number for a stream, its GPU, and the kind of device.
 is_multithreading_enabled = _C._is_multithreading_enabled
@@ -46,6 +51,27 @@ def new_event() -> Any:
     return _C._CudaEventBase()
 
 
+def setting_probes(ordinal: int) -> list[tuple[Any, Any]]:
+    """Compiled functions with their arguments, which read the stream and what chooses kernels."""
+    readers = [torch.get_default_dtype, _C._get_deterministic_algorithms]
+    if private.exists(precision := _C._get_fp32_precision_getter):
+        readers += [
+            functools.partial(precision, "cuda", kind) for kind in ("matmul", "conv", "rnn")
+        ]
+    else:  # Before torch 2.9.
+        readers += [_C._get_cublas_allow_tf32, _C._get_cudnn_allow_tf32]
+    return [(_C._cuda_getCurrentRawStream, ordinal), *((operator.call, r) for r in readers)]
+
+
+def leave_pool(ordinal: int, pool: tuple[int, int]) -> None:
+    """Ends a failed capture's use of its memory pool, unless torch has done so itself."""
+    try:
+        _C._cuda_endAllocateToPool(ordinal, pool)
+    except RuntimeError:
+        return
+    _C._cuda_releasePool(ordinal, pool)
+
+
 def pack_rnn_layer(kind: str, weights: list[Tensor], has_biases: bool, bidirectional: bool) -> None:
     """Moves the weights of one layer into one block, in cuDNN's order. They keep their history."""
     from torch.backends.cudnn.rnn import get_cudnn_mode  # It needs cuDNN.
@@ -56,4 +82,4 @@ def pack_rnn_layer(kind: str, weights: list[Tensor], has_biases: bool, bidirecti
     projection_size = weights[1].shape[1] if per_way > 2 + 2 * has_biases else 0
     sizes = input_size, get_cudnn_mode(kind.upper()), hidden_size, projection_size
     with torch.no_grad():
-        torch._cudnn_rnn_flatten_weight(weights, per_way, *sizes, 1, False, bidirectional)
+        _flatten_rnn_weights(weights, per_way, *sizes, 1, False, bidirectional)

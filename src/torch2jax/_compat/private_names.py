@@ -86,6 +86,8 @@ _NEEDED = {
         "torch": "_cudnn_rnn_flatten_weight",
         "torch._C": """
             _CudaEventBase _cuda_getCurrentStream _cuda_getDevice _cuda_maybeExchangeDevice
+            _cuda_endAllocateToPool _cuda_getCurrentRawStream _cuda_releasePool
+            _get_cublas_allow_tf32 _get_cudnn_allow_tf32 _get_deterministic_algorithms
             _cuda_setStream _is_multithreading_enabled _set_multithreading_enabled""",
     },
     FALLS_BACK: {
@@ -99,7 +101,9 @@ _NEEDED = {
         "torch": "_sobol_engine_draw _sobol_engine_ff_",
         "torch.UntypedStorage": "_swap_data_ptr_",
         "torch.distributions.Distribution": "_validate_args",
-        "torch._C": "_from_dlpack _is_tracing _set_grad_enabled _storage_Use_Count",
+        "torch._C": """
+            _from_dlpack _get_fp32_precision_getter _is_tracing _set_grad_enabled
+            _storage_Use_Count""",
         "torch._C._autograd": "SavedTensor _top_saved_tensors_default_hooks",
         "torch._compile": "_disable_dynamo",
         "torch._dynamo.eval_frame": "_TorchDynamoContext",

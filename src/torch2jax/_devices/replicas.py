@@ -67,6 +67,15 @@ def stamp_of(tensor: Tensor) -> tuple[Any, ...]:
     return _layout(tensor), None if sample is None else sample.tobytes()
 
 
+def value_probes(tensor: Tensor) -> list[tuple[Any, Any]]:
+    """Functions with their arguments, whose results change with the values of a host tensor.
+
+    Call them only while the tensor has the address that it has now.
+    """
+    sample = _sample_of(tensor)
+    return [] if sample is None else [(np.ndarray.tobytes, sample)]
+
+
 class Replica:
     """A copy, with what is needed to tell that it still equals its original."""
 
@@ -157,6 +166,15 @@ class Replicas:
         self._copies.setdefault(id(original), {})[device] = replica
         _watched_for_steps().add(self)
         return tensor
+
+    def probes(self, originals: list[Tensor]) -> list[tuple[Any, Any]]:
+        """Like `value_probes`, for all that makes these tensors' replicas stale. None is Python."""
+        norms = [norm.num_batches_tracked for norm in self._norms] if originals else []
+        counted = [t for t in (*originals, *norms) if t is not None and not t.is_inference()]
+        probes: list[tuple[Any, Any]] = [(torch_api.version_and_type, t) for t in counted]
+        for original in originals:
+            probes += [(self._copies.get, id(original)), *value_probes(original)]
+        return probes
 
     def forget(self, key: int) -> None:
         """Drops the copies of the tensor that has this id."""

@@ -106,6 +106,8 @@ class CallScope:
     def begin(self, num_devices: int, run: int) -> None:
         """Notes the thread's state, and changes none of it."""
         self._run = run if num_devices > 1 else None
+        if self._run is not None:
+            self._gpu.visitors_stream(self._run)
         self._drained = False
         self._their_device = cuda_api.current_device()
         self._their_id = cuda_api.current_stream_id(self._ordinal)
@@ -119,8 +121,6 @@ class CallScope:
         cuda_api.set_stream(self._gpu.default_id)
         # torch would run a backward pass on a thread of its own, without this thread's modes.
         cuda_api.set_multithreading_enabled(False)
-        if self._run is not None:
-            self._gpu.visitors_stream(self._run)
         for stream in self._neighbours:
             self._event.record(stream)
             self._event.wait(self._gpu.default)
@@ -202,7 +202,12 @@ def visit(device: torch.device) -> None:
 
 
 def current(device: torch.device) -> cuda_api.StreamId | None:
-    return cuda_api.current_stream_id(device.index) if device.type == "cuda" else None
+    """The stream on which work for `device` will run. A CUDA graph's runs on the default one."""
+    if device.type != "cuda":
+        return None
+    if torch.cuda.is_current_stream_capturing():
+        return _gpu(device.index).default_id
+    return cuda_api.current_stream_id(device.index)
 
 
 def hand_over(tensor: Tensor, source: cuda_api.StreamId, target: cuda_api.StreamId) -> None:

@@ -44,6 +44,7 @@ class Recomputation(enum.Enum):
     REARRANGED = "the rows were rearranged after the forward pass"
     NOT_KEPT = "the function uses torch.func, whose graphs cannot be kept"
     OTHER_BATCH = "each row needs a graph of its own, as for per-example gradients"
+    REPLAYED = "a CUDA graph keeps activations only for one plain gradient of its latest replay"
     HIGHER_ORDER = "forward mode, Jacobians and higher orders need a graph of another kind"
 
 
@@ -57,6 +58,7 @@ class TaskLog:
         # How each `vmap` last ran, by the order of the derivative whose vectors it maps over.
         # Order 0 is for the rows of the function itself.
         self.mappings: dict[int, Mapping] = {}
+        self.graph_refusal: str | None = None  # Why `cuda_graph=` gave up, as a clause.
 
 
 task_logs: SideTable[dict[Task, TaskLog]] = SideTable("logs", lambda _: {})  # By signature.
@@ -76,6 +78,14 @@ def mappings_of(task: Task) -> dict[str, Mapping]:
     return found
 
 
+class GraphUse(NamedTuple):
+    """What one call did with a CUDA graph."""
+
+    captured: bool = False
+    replayed: bool = False
+    staged: int = 0  # The number of operands that were copied in for the replay.
+
+
 @dataclasses.dataclass(frozen=True)
 class LoggedCall:
     task: Task
@@ -84,6 +94,8 @@ class LoggedCall:
     took_lock: bool
     was_observed: bool
     recomputations: list[Recomputation]
+    graph: GraphUse
+    gpu_lag: float  # The seconds for which the GPU went on working after the host was done.
 
 
 _thread = threading.local()
@@ -105,13 +117,27 @@ def logging() -> Iterator[list[LoggedCall]]:
 @contextlib.contextmanager
 def entry(task: Task, device: torch.device, took_lock: bool, was_observed: bool) -> Iterator[None]:
     """Adds the call that is made inside the block to the open logs."""
-    _thread.causes, start = list[Recomputation](), time.perf_counter()
+    _wait_for(device)
+    _thread.causes, _thread.graph, start = list[Recomputation](), GraphUse(), time.perf_counter()
     try:
         yield
     finally:
         seconds, causes = time.perf_counter() - start, vars(_thread).pop("causes")
+        notes = causes, _thread.graph, _wait_for(device)
         for calls in open_logs:
-            calls.append(LoggedCall(task, device, seconds, took_lock, was_observed, causes))
+            calls.append(LoggedCall(task, device, seconds, took_lock, was_observed, *notes))
+
+
+def _wait_for(device: torch.device) -> float:
+    """The seconds that it takes a GPU to finish torch's work."""
+    start = time.perf_counter()
+    if device.type == "cuda":
+        torch.cuda.default_stream(device).synchronize()
+    return time.perf_counter() - start
+
+
+def note_graph_use(use: GraphUse) -> None:
+    _thread.graph = use
 
 
 def note_recomputation(totals: TaskLog, cause: Recomputation) -> None:

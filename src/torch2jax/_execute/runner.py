@@ -24,6 +24,7 @@ from ..errors import ContractError
 from . import borrowed, failures, interrupts, log
 from .autograd import tapes
 from .autograd.tapes import Queue
+from .gpu.graphs import graphs_for
 from .plan import CallPlan
 from .steps.results import check_result, unseen_write
 
@@ -57,7 +58,7 @@ class Runner:
 
     def resume(self, frame: _core.Frame, unfinished: tuple[Any, ...]) -> None:
         """Finishes a call whose fast path has run, but could not store what it returned."""
-        self._store(frame, *unfinished[:2])
+        self._store(frame, *unfinished)
 
     def settle(self, frame: _core.Frame, error: BaseException | None) -> str | None:
         """Ends a call that raised, or left a buffer on loan. Returns None, or a message for XLA."""
@@ -106,6 +107,8 @@ class Runner:
 
     def _run_plan(self, frame: _core.Frame, queue: Queue, operands: Sequence[Tensor]) -> list[Any]:
         plan = self._plan(queue)
+        if (graphs := graphs_for(plan)) is not None:
+            return graphs.serve(frame, plan, operands)
         if not (producers := plan.direct_outputs()):
             return plan.run(*operands)
         with DirectOutputs(producers, frame.output) as direct:
@@ -141,15 +144,22 @@ class Runner:
             return self._run_plan(frame, queue, operands)
 
     def _offer_fast_path(self, queue: Queue) -> None:
-        """Has the handler call the plan directly, until the closure changes."""
+        """Has the handler call the plan directly, or replay graphs, until the closure changes."""
         known, plan = self._learned, self._plans[queue]
-        needs_frame = plan.has_kept_input or plan.direct_outputs()
-        will_observe = plan.policy.observe or known.observe_next_call
-        if needs_frame or will_observe or not plan.is_current() or self._lock(queue) is not None:
+        if plan.policy.observe or known.observe_next_call or not plan.is_current():
             return
-        watch = None if self.task.replay else known.watch
+        function: Any = graphs_for(plan)
+        if function is not None and not function.is_refused:
+            # A replay runs no Python, so only a lock that the user asked for applies to it.
+            needs_runner, watch = bool(self._function.options.lock), known.watch
+        else:
+            needs_frame = plan.has_kept_input or plan.direct_outputs()
+            needs_runner = bool(needs_frame) or self._lock(queue) is not None
+            function, watch = plan.run, None if self.task.replay else known.watch
+        if needs_runner:
+            return
         watched = ((), ()) if watch is None else (watch.probes, watch.readings)
-        path = plan.run, False, _core.Views(), watched
+        path = function, _core.Views(), watched
         self._fast_paths[queue], before = path, self._fast_paths.get(queue)
         _core.set_fast_path(self.name, self, queue.ordinal, queue.stream, *path)
         del before  # Only now has the registry let go of the earlier path.

@@ -6,7 +6,6 @@ as a data loader, would shift the stream: the backward pass could then see anoth
 
 import contextlib
 import functools
-import hashlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -59,19 +58,19 @@ class CallGenerators:
         self, inputs: Inputs, policy: Policy, seed: Tensor | None, differentiating: bool
     ) -> None:
         self._inputs, self._policy = inputs, policy
-        self._seed: Tensor | bytes | None = seed  # Its words become bytes once they are read.
+        self._seed: Tensor | list[int] | None = seed  # Its words become a list once they are read.
         self._differentiating = differentiating
         self._generators: dict[torch.device, torch.Generator] = {}
         self._use_global = policy.seed_global_generator
 
-    def _seed_generator(self, generator: torch.Generator, purpose: bytes = b"") -> None:
-        with torch_api.without_modes():
-            if isinstance(seed := self._seed, Tensor):
+    def _words(self) -> list[int]:
+        if isinstance(seed := self._seed, Tensor):
+            with torch_api.without_modes():
                 # With `batch_axes` the seed has a row for each row, and the first one counts.
                 seed = seed[..., :1, :] if self._inputs.rows_from and seed.dim() > 1 else seed
-                self._seed = repr((seed if seed.dim() == 1 else seed.flatten()).tolist()).encode()
-            assert isinstance(self._seed, bytes)
-            torch_api.seed_generator(generator, hashlib.shake_128(self._seed + purpose).digest)
+                self._seed = (seed if seed.dim() == 1 else seed.flatten()).tolist()
+        assert isinstance(self._seed, list)
+        return self._seed
 
     def generator(self, device: torch.device, passed: Any = None) -> torch.Generator | None:
         """The generator for a draw on `device`, or None to leave the draw as it is."""
@@ -98,8 +97,7 @@ class CallGenerators:
                 "its first run did not take, so they cannot be repeated. Use jax.checkpoint."
             )
         if device not in self._generators:
-            self._generators[device] = torch.Generator(device)
-            self._seed_generator(self._generators[device])
+            self._generators[device] = gpu_generators.seeded(device, self._words(), b"")
         return self._generators[device]
 
     def active(self, device: torch.device) -> "CallGenerators":
@@ -143,10 +141,10 @@ class CallGenerators:
         if is_seeded:
             stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
             for generator in map(default_generator, {_CPU, device}):
-                self._seed_generator(generator)
+                gpu_generators.seed(generator, self._words(), b"")
             for index, generator in enumerate(self._policy.shared_generators):
                 stack.callback(generator.set_state, generator.get_state())
-                self._seed_generator(generator, b"closed over %d" % index)
+                gpu_generators.seed(generator, self._words(), b"closed over %d" % index)
 
     @contextlib.contextmanager
     def _covering_extensions(self, device: torch.device) -> Iterator[None]:
@@ -162,11 +160,10 @@ class CallGenerators:
             if has_drawn and self._differentiating and not policy.observe:
                 warn_unseeded(self._inputs.function)
         else:
-            ours = torch.Generator(device)
-            self._seed_generator(ours, b"extensions")
+            ours = gpu_generators.seeded(device, self._words(), b"extensions")
             with gpu_generators.standing_in(ours, device):
                 yield
-            has_drawn = ours.get_offset() != 0
+            has_drawn = gpu_generators.is_capturing() or ours.get_offset() != 0
         if not has_drawn:
             _spares_global[policy].add(device)
 

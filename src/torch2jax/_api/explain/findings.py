@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..._execute.autograd.tapes import BUDGET_VARIABLE
+from ..._execute.gpu import conditions
 from ..._execute.log import LoggedCall, Method, Recomputation, log_of, mappings_of
 from ..._fusion.outcomes import outcomes_of
 from ..._observe.learned import learned
@@ -15,6 +16,9 @@ from .report import CallReport, Finding
 
 # A call that is quicker than this spends much of its time outside torch's kernels.
 _SMALL_CALL_SECONDS = 1e-3
+# A call is bound by the host if the GPU lags behind it by less than this share of the host's time.
+_HOST_BOUND_LAG = 0.2
+_SYNC_SECONDS = 1e-4  # To wait even for an idle GPU can take this long.
 _MORE_MEMORY = f"Set {BUDGET_VARIABLE} to more bytes, or choose what to repeat with jax.checkpoint."
 _RECOMPUTATION_REMEDIES = {
     Recomputation.EVICTED: _MORE_MEMORY,
@@ -22,6 +26,7 @@ _RECOMPUTATION_REMEDIES = {
     Recomputation.OUT_OF_MEMORY: "Use a smaller batch, or jax.checkpoint.",
     Recomputation.GONE: "Call each pullback once, or vmap it over the cotangents.",
     Recomputation.REARRANGED: "Give the arguments and the cotangents the same order and sharding.",
+    Recomputation.REPLAYED: "That spares a sync. If the GPU is the limit, leave out cuda_graph=.",
     Recomputation.NOT_KEPT: "Use torch.autograd.grad(create_graph=True) in place of torch.func.",
 }
 
@@ -36,7 +41,8 @@ def report_on(
     if calls:
         # Equal signatures share their runners, and so what is learnt about them.
         signature = calls[0].task.signature
-        findings += [*_vmap(calls), *_copies(signature, calls), _lock(signature, calls)]
+        findings += [*_graphs(signature, calls), *_vmap(calls)]
+        findings += [*_copies(signature, calls), _lock(signature, calls)]
         findings += [*_replicas(signature, calls), *_backward(calls)]
     findings += _state(signature)
     return CallReport(signature.function.name, _arguments(signature), tuple(findings))
@@ -77,17 +83,54 @@ def _calls(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Findin
         devices = ", ".join(sorted({str(call.device) for call in made}))
         times = _count(len(made), "time")
         text = f"{name} is called {times} on {devices}, for {seconds * 1e3:,.2f} ms each."
-        remedy = ""
-        if (
-            len(made) >= 10
-            and seconds < _SMALL_CALL_SECONDS
-            and not signature.function.options.fuse
-        ):
+        remedy, is_fused = "", signature.function.options.fuse
+        if len(made) >= 10 and seconds < _SMALL_CALL_SECONDS and not is_fused:
             remedy = "Many small calls are faster with fuse=True, unless it branches on its data."
+        if timed := [c for c in made if c.device.type == "cuda" and not c.was_observed]:
+            verdict, remedy = _bound(signature, timed)
+            text += f" {verdict}"
         yield Finding("runs", text, remedy)
     if observed := sum(call.was_observed for call in calls):
         text = f"{_count(observed, 'call')} ran under observation, which is slow."
         yield Finding("runs", text, "That ends once its closure stops changing. Run it again.")
+
+
+def _bound(signature: Signature, calls: Sequence[LoggedCall]) -> tuple[str, str]:
+    """Whether the host or the GPU limits these calls, and what would help."""
+    seconds = statistics.median(call.seconds for call in calls)
+    lag = statistics.median(call.gpu_lag for call in calls)
+    if lag > _HOST_BOUND_LAG * seconds + _SYNC_SECONDS:
+        verdict = f"It is bound by the GPU, which needs {lag * 1e3:,.2f} ms more"
+        return f"{verdict}, so a CUDA graph would gain little.", ""
+    options, seen = signature.function.options, learned[signature].observations
+    if options.cuda_graph or options.fuse:  # Other findings say what became of those.
+        return "The GPU ends with the host.", ""
+    if seen and seen.reads_sizes:
+        return "It waits for values from the GPU.", "Neither cuda_graph= nor fuse= can help then."
+    verdict = "It is bound by the host: the GPU ends as soon as the last kernel is launched."
+    if obstacle := conditions.obstacle(calls[0].task):
+        return verdict, f"A CUDA graph cannot help, because {obstacle}."
+    return verdict, "cuda_graph=True launches torch's kernels at once. fuse=True replaces them."
+
+
+def _graphs(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Finding]:
+    on_gpus = [call for call in calls if call.device.type == "cuda"]
+    if not (signature.function.options.cuda_graph and on_gpus):
+        return
+    if cause := next(filter(None, (log_of(call.task).graph_refusal for call in on_gpus)), None):
+        yield Finding("graph", f"It runs as an ordinary call, because {cause}.")
+        return
+    replays = [call for call in on_gpus if call.graph.replayed]
+    captures = sum(call.graph.captured for call in on_gpus)
+    others = len(on_gpus) - len(replays) - captures
+    text = (
+        f"{_count(len(replays), 'replay')}, {_count(captures, 'capture')} and "
+        f"{_count(others, 'ordinary call')}. Staging copies: "
+        f"{sum(call.graph.staged for call in replays):,} of arguments that move, "
+        f"and {sum(len(call.task.kept) for call in replays):,} of results."
+    )
+    remedy = "Run it again: a graph is replayed once it has been captured and checked."
+    yield Finding("graph", text, remedy if captures or others else "")
 
 
 def _vmap(calls: Sequence[LoggedCall]) -> Iterator[Finding]:
@@ -142,11 +185,13 @@ def _copies(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Findi
 def _lock(signature: Signature, calls: Sequence[LoggedCall]) -> Finding:
     if not any(call.took_lock and not call.was_observed for call in calls):
         return Finding("lock", "None, so calls on several devices overlap.")
-    seen = learned[signature].observations
+    seen, is_module = learned[signature].observations, signature.function.module is not None
     if signature.function.options.lock is not None:
         reason, remedy = "lock= says so", "Leave out lock=, if the function is thread-safe."
     elif seen and (seen.rebinds_state or seen.written_closed_over):
         reason, remedy = "it changes what it closes over", "Use wrap_module, or pass the state in."
+        if is_module:
+            remedy = "Make that state a buffer of the module, or pass it in."
     elif seen and seen.uses_global_generator:
         reason = "it seeds or rewinds torch's generator"
         remedy = "Pass rng= in place of seeding, and use jax.checkpoint in place of torch's."
@@ -155,7 +200,8 @@ def _lock(signature: Signature, calls: Sequence[LoggedCall]) -> Finding:
         remedy = "That ends after the first call, unless it is mapped, random or of higher order."
     else:
         reason = "another wrapped function changes one of its modules"
-        remedy = "Use wrap_module, which gives each call a copy."
+        which = "the other function's module" if is_module else "the module"
+        remedy = f"Put {which} in wrap_module, which gives each call a copy."
     return Finding("lock", f"Calls take turns, because {reason}.", remedy)
 
 
@@ -167,7 +213,8 @@ def _replicas(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Fin
             homes = ", ".join(sorted({str(t.device) for t in elsewhere}))
             tensors = _count(len(elsewhere), "closed-over tensor")
             text = f"{tensors} ({size}) on {homes}, copied to {device}."
-            yield Finding("replicas", text, "Move them to that device, or use wrap_module.")
+            other = "make them buffers" if signature.function.module else "use wrap_module"
+            yield Finding("replicas", text, f"Move them to that device, or {other}.")
 
 
 def _backward(calls: Sequence[LoggedCall]) -> Iterator[Finding]:

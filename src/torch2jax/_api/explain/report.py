@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    topic: str  # "runs", "vmap", "copies", "lock", "replicas", "backward" or "state".
+    topic: str  # "runs", "graph", "vmap", "copies", "lock", "replicas", "backward" or "state".
     text: str
     remedy: str = ""  # Empty if there is nothing to improve.
 

@@ -18,7 +18,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     `fn` is any JAX function, jitted or not. The report says how each call ran, what that cost, and
     what to change. Its `result` is what `fn` returned. Calls that other threads make meanwhile are
-    in it too.
+    in it too. On a GPU, each call is waited for, to tell whether the host or the GPU limits it.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}. Use explain(fn, *args).")

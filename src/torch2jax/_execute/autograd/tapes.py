@@ -23,6 +23,7 @@ from . import memory
 
 BUDGET_VARIABLE = "TORCH2JAX_TAPE_BYTES"
 NO_TAPE = -1  # The serial number in a ticket for which no graph was kept.
+REPLAYED = -2  # This number and those below are for a forward pass that was a CUDA graph.
 _SHARE_OF_MEMORY = 4  # By default, graphs may fill one part in this many.
 _REMEMBERED_LOSSES = 4096
 
@@ -166,6 +167,8 @@ def claim(queue: Queue, ticket: Tensor) -> tuple[Tape | Recomputation, int]:
     nonce, serial, _, rows = first.tolist()
     if serial == NO_TAPE:
         return Recomputation.NOT_KEPT, rows
+    if serial <= REPLAYED:
+        return Recomputation.REPLAYED, rows
     shelf = _shelves.get(queue[:2])
     if nonce != _NONCE or shelf is None:
         return Recomputation.REARRANGED, rows

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._compat import torch_api
+from ..._modes import gpu_generators
 from ..._observe.learned import learned
 from ..._program.operand import ROWS, factor_sizes
 from ..._program.program import Derivative
@@ -104,7 +105,8 @@ class RecordStep:
             serial = tapes.keep(tapes.Tape(graph, program, shape, self._owner, self._queue, nbytes))
             totals.graphs_kept, totals.bytes_kept = totals.graphs_kept + 1, nbytes
         ticket = tapes.make_ticket(serial, shape, rows)
-        if self._queue.platform != "cpu":
+        # Each replay of a CUDA graph writes a ticket of its own.
+        if self._queue.platform != "cpu" and not gpu_generators.is_capturing():
             ticket = ticket.to(self._context.device, non_blocking=True)
         return [*map(outputs.__getitem__, task.kept), ticket]
 
