@@ -1,5 +1,6 @@
 """Every test runs on the CPU, and again on the GPU where both frameworks have one."""
 
+import gc
 import os
 import threading
 
@@ -37,6 +38,12 @@ def pytest_configure(config):
 
     if config.getoption("--immovable-storages"):
         torch.UntypedStorage._swap_data_ptr_ = property(missing)
+
+
+def pytest_collection_finish():
+    """What has been imported stays for good. A collection that walked it would take a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

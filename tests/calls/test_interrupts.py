@@ -79,12 +79,12 @@ STEPS = {
 
 
 @pytest.mark.parametrize("make, context, stride", STEPS.values(), ids=STEPS)
-def test_an_interrupt_anywhere_leaves_the_thread_as_it_was(make, context, stride, request):
+def test_an_interrupt_anywhere_leaves_the_thread_as_it_was(make, context, stride):
     assert threading.current_thread() is threading.main_thread()
     step, x = jax.jit(make()), normal(3).block_until_ready()
     expected = [step(x).block_until_ready() for _ in range(3)][-1]
+    gc.collect()
     gc.freeze()  # Each interrupt is followed by a collection.
-    request.addfinalizer(gc.unfreeze)
     with context():
         before = thread_state()
         for position in itertools.count(0, stride):
