@@ -25,7 +25,7 @@ from .capture import Captured
 from .constants import Constant, constant_for
 from .graph import Value
 from .tracing import as_traced, require_traceable_gradient, trace
-from .untraceable import Untraceable
+from .untraceable import REMEDY_FOR_A_LINE, Untraceable
 
 
 class Plan:
@@ -52,7 +52,7 @@ class Plan:
             self._examine(device)
         except Untraceable as error:
             self.constants, self.obstacle = [], str(error)
-            give_up(signature.function, self.obstacle)
+            give_up(signature.function, self.obstacle, error.remedy)
 
     @property
     def program(self) -> "FusedCall":
@@ -170,16 +170,16 @@ def plan_of(program: Program) -> Plan:
     return program.plan
 
 
-def give_up(function: Function, obstacle: str) -> None:
+def give_up(function: Function, obstacle: str, remedy: str = REMEDY_FOR_A_LINE) -> None:
     """Says that an ordinary call will run in place of XLA's operators, or refuses that."""
     if function.options.fuse == "strict":
         raise ContractError(
-            f"{function.name} cannot be fused. {obstacle}. Change that, or pass fuse=True to let "
+            f"{function.name} cannot be fused. {obstacle}. {remedy} Or pass fuse=True to let "
             "it run as an ordinary torch call."
         )
     message = (
         f"{function.name} cannot be fused, so it runs as an ordinary torch call. {obstacle}. "
-        "Change that, or leave out fuse=."
+        f"{remedy} Or leave out fuse=."
     )
     warn_once(function, message, PerformanceWarning, topic="fuse")
 

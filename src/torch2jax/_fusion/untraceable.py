@@ -17,6 +17,12 @@ _LIBRARIES = (
     "<",  # Generated code, such as a dataclass's.
 )
 
+# The line at fault often lies in a library, so a remedy must not need an edit of that line.
+REMEDY_FOR_A_LINE = (
+    "If you cannot change that line, close over the tensor that it reads instead of passing it, "
+    "give the library the sizes that it would work out, or fuse only the submodules around it."
+)
+
 
 def is_library_file(filename: str) -> bool:
     """Whether it is torch's or ours."""
@@ -34,6 +40,10 @@ class Untraceable(Exception):
         place = f", at {self.filename}:{self.line}" if self.filename else ""
         return f"The function {self.reason}{place}"
 
+    @property
+    def remedy(self) -> str:
+        return REMEDY_FOR_A_LINE if self.filename else "Change that if you can."
+
     @classmethod
     def at(cls, reason: str, stack: Sequence[traceback.FrameSummary]) -> Self:
         """Blames the innermost frame that is neither torch's nor ours.
@@ -44,6 +54,17 @@ class Untraceable(Exception):
         layers = [frame for frame in stack if frame.filename.startswith(_LIBRARIES[0] + "nn")]
         frames = users or layers
         return cls(reason, frames[-1].filename, frames[-1].lineno) if frames else cls(reason)
+
+
+class ChangesState(Untraceable):
+    """The function leaves a change behind, which a fused call would not make."""
+
+    @property
+    def remedy(self) -> str:
+        return (
+            "If only the first call makes that change, call the function once in torch beforehand. "
+            "If no result depends on the change, pass assume_pure=True."
+        )
 
 
 class Raised(Untraceable):
