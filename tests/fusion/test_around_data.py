@@ -1,6 +1,7 @@
 """Functions that look at their data, to check it or to pick rows, and that fuse all the same."""
 
 import threading
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -105,6 +106,17 @@ BRANCHES = [
 def test_a_branch_is_never_taken_for_a_check(fn):
     with pytest.raises(Untraceable, match=r"(value|depends on data).*test_around_data\.py"):
         capture(fn, [X])
+
+
+def test_a_path_that_is_only_tried_gives_no_warning():
+    def fn(x):
+        if x.isnan().any():
+            warnings.warn("There is a NaN.", stacklevel=1)
+        return x + 1
+
+    with pytest.warns(PerformanceWarning, match="close over the tensor") as seen:
+        close(torch2jax(fn, fuse=True)(jnp.ones(2)), jnp.full(2, 2.0))
+    assert len(seen) == 1
 
 
 # torch.compiler.is_compiling

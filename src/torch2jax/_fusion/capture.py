@@ -50,7 +50,8 @@ def capture(
 
     def trace(checks: Checks) -> Captured:
         reset()
-        return _trace(function, list(map(Value.like, example_types)), checks, real_strides)
+        with checks.false_warnings_ignored():
+            return _trace(function, list(map(Value.like, example_types)), checks, real_strides)
 
     try:
         captured, checks = only_path(trace, answers or {})

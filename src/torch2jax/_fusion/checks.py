@@ -9,12 +9,16 @@ try again with jitter for example, branches on data. A trace in which the check 
 """
 
 import collections
+import contextlib
 import inspect
+import threading
 import traceback
 import types
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
+from .. import errors
 from .untraceable import Raised, Untraceable, is_library_file
 
 Site = tuple[tuple[str, int], ...]  # The files and lines of the user's frames, outermost first.
@@ -52,6 +56,25 @@ class Checks:
             self.sites[_site(frames)] = None
             if _site(frames) == self._failing:
                 raise error("torch2jax made this check fail, to see whether that is caught.")
+
+    @contextlib.contextmanager
+    def false_warnings_ignored(self) -> Iterator[None]:
+        """After a made-up answer, the function may warn of something that has not happened."""
+        thread, asked = threading.get_ident(), self.asked
+
+        class OnThisThread(type):  # Python's filters are global, but they ask `issubclass`.
+            def __subclasscheck__(cls, category: type) -> bool:
+                is_ours = category.__module__ == errors.__name__
+                return bool(asked) and threading.get_ident() == thread and not is_ours
+
+        filters: Any = warnings.filters
+        entry = "ignore", None, OnThisThread("FalseWarning", (Warning,), {}), None, 0
+        filters.insert(0, entry)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ValueError):  # The function may have reset the filters.
+                filters.remove(entry)
 
     def _user_frames(self) -> list[tuple[types.CodeType, int]]:
         stack = list(traceback.walk_stack(inspect.currentframe()))[: -self._depth]
