@@ -103,3 +103,29 @@ def test_one_lack_of_memory_does_not_make_later_calls_loop(when, monkeypatch):
     assert "out of memory" in text and len(calls) == when + 1 + 4
     close([f(x), f(x)], [2 * x] * 2)
     assert len(calls) == when + 1 + 4 + 2
+
+
+def set_flag(x):
+    x.requires_grad = True
+    return x
+
+
+@pytest.mark.parametrize("mark", [lambda x: x.requires_grad_(True), set_flag])
+def test_a_function_that_marks_its_argument_is_vectorised(mark):
+    f, x = jax.vmap(torch2jax(lambda x: mark(x).square().sum())), normal(4, 3)
+    gradient = jax.grad(lambda x: f(x).sum())
+    assert warnings_of(lambda: f(x), lambda: gradient(x)) == []
+    close([f(x), gradient(x)], [(x * x).sum(1), 2 * x])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: torch.autograd.grad(x.square().sum(), x)[0],
+        lambda x: 2 * x if x.requires_grad else x,
+    ],
+)
+def test_a_function_that_relies_on_its_mark_is_looped(use):
+    f, x = jax.vmap(torch2jax(lambda x: use(x.requires_grad_()))), normal(4, 3)
+    assert len(warnings_of(lambda: f(x))) == 1
+    close(f(x), 2 * x)
