@@ -138,3 +138,56 @@ def test_operator(op, x64):
         assert sorted(refused) == sorted(REFUSED.get(op.full_name, ()))
     if not compared:
         pytest.skip("it has no small, smooth sample")
+
+
+SINGULAR_POINTS = (
+    torch.zeros_like,
+    torch.ones_like,
+    lambda t: -torch.ones_like(t),
+    lambda t: t * (torch.arange(t.numel()).view(t.shape) % 2),
+)
+
+
+def of_its_tensors(op, sample):
+    """The operator as a function of the sample's differentiable tensors, and those tensors."""
+    leaves, spec = _pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [i for i, t in enumerate(leaves) if torch.is_tensor(t) and t.requires_grad]
+
+    def fn(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        moved = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
+        first, args, kwargs = _pytree.tree_unflatten(moved, spec)
+        results = _pytree.tree_leaves(op.gradcheck_wrapper(op.get_op(), first, *args, **kwargs))
+        return torch.cat([t.reshape(-1) for t in results if t.dtype == torch.float64])
+
+    return fn, [leaves[i].detach() for i in places]
+
+
+@pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.full_name)
+def test_forward_mode_at_singular_points(op, x64):
+    """Wherever both of torch's own modes give numbers, ours gives no NaN."""
+    torch.manual_seed(0)
+    samples = itertools.islice(op.sample_inputs("cpu", torch.float64, requires_grad=True), 24)
+    compared = 0
+    for sample in list(samples)[1::6]:
+        fn, tensors = of_its_tensors(op, sample)
+        f = torch2jax(fn)
+        forward = jax.jit(lambda xs, ts, f=f: jax.jvp(f, xs, ts)[1])
+        for point in SINGULAR_POINTS:
+            try:
+                xs = tuple(point(t).contiguous() for t in tensors)
+                ts = tuple(torch.rand_like(x) + 0.5 for x in xs)
+                value, expected = torch.func.jvp(fn, xs, ts)
+                gradients = torch.func.vjp(fn, *xs)[1](torch.ones_like(value))
+            except (RuntimeError, ValueError, AttributeError):  # torch has no answer here.
+                continue
+            if value.numel() and all(t.isfinite().all() for t in (value, expected, *gradients)):
+                try:
+                    actual = np.asarray(forward(*jax.tree.map(torch.Tensor.numpy, (xs, ts))))
+                except (*XLA_ERRORS, RuntimeError, TypeError):  # A refusal is no wrong number.
+                    continue
+                assert not np.isnan(actual).any()
+                compared += 1
+    jax.clear_caches()
+    if not compared:
+        pytest.skip("torch has no forward mode for it, or gives no numbers at these points")

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..._compat import autograd_api, cuda_api, torch_api
 from ..._modes import randomness
-from . import linearity
+from . import linearity, masks
 from .saved import SavedTensors
 
 # Rough charges for what is not a tensor's data: C++ objects, and the Python objects of the hooks.
@@ -233,10 +233,12 @@ class Graph:
             )
         live = [k for k, t in enumerate(pulled) if t.requires_grad]
         roots, types = [pulled[k] for k in live], self.outline.output_types
+        scalings = masks.masked_scalings(roots)
 
         def apply(tangents: Sequence[Tensor]) -> list[Tensor]:
             seeds = [tangents[k] for k in live]
-            return _grad(roots, seeds, probes, outputs, types, create_graph, reuse)
+            with masks.zeros_kept(scalings):
+                return _grad(roots, seeds, probes, outputs, types, create_graph, reuse)
 
         return apply
 
