@@ -85,21 +85,6 @@ def test_tracing_undoes_nothing_of_another_threads(busy_thread):
     assert len({a for a, _ in pairs}) == len({b for _, b in pairs}) == len(pairs) > 10
 
 
-class Tally:
-    count = 0
-
-    def __call__(self, x):
-        Tally.count += 1
-        time.sleep(0.02)
-        return x
-
-
-def test_what_cannot_be_told_from_another_threads_work_is_left_and_named(busy_thread):
-    busy_thread(lambda: None)
-    with pytest.warns(StateWarning, match=r"Tally\.count changed during the trial.*output_shapes"):
-        torch2jax(Tally())(X)
-
-
 def test_a_threads_own_attributes_are_no_part_of_a_closure():
     class Monitor(threading.Thread):
         woken = 0

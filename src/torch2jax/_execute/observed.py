@@ -9,10 +9,10 @@ from torch import Tensor
 from .._base.warn import warn_once
 from .._compat import signals
 from .._modes import higher_order, randomness
-from .._observe.history import History
-from .._observe.isolation import opened
+from .._observe.judge import Judge
 from .._observe.learned import learned
 from .._observe.observer import Observer
+from .._observe.sandbox import opened
 from .._program.policy import Policy
 from .._program.signature import Signature
 from ..errors import ContractError, RandomnessWarning
@@ -29,15 +29,15 @@ def run_observed(
     inputs, known = signature.inputs, learned[signature]
     with (
         signals.deferred(),
-        opened(inputs, is_trial=False) as subject,
+        opened(inputs, is_trial=False) as sandbox,
         contextlib.ExitStack() as modes,
     ):
-        cautious = Policy(shared_generators=tuple(subject.closure.of_type(torch.Generator)))
+        cautious = Policy(shared_generators=tuple(sandbox.closure.of_type(torch.Generator)))
         generators = randomness.CallGenerators(inputs, cautious, seed, context.passes > 0)
         modes.enter_context(generators.active(context.device))
         if context.passes > 1:
             modes.enter_context(higher_order.active())
-        observer = Observer(subject, known.history)
+        observer = Observer(sandbox, known.judge)
         result = observer.run(arguments, context.device)
         seen = observer.finish(result)
         for _, index in signature.forwarded:
@@ -47,13 +47,13 @@ def run_observed(
                     "frozen. Leave out output_shapes, so that tracing can see this, or make it a "
                     "buffer."
                 )
-        known.record(seen, subject, observer.own_places)
+        known.record(seen, sandbox)
     # Only a second call shows whether what the first one changed matters.
-    has_state = bool(seen.changed)
-    if has_state and known.history.runs == 1:
+    is_in_doubt = seen.changed or sandbox.may_have_drawn()
+    if is_in_doubt and known.judge.runs == 1 and not inputs.function.options.assume_pure:
         known.observe_next_call = True
     else:
-        known.history = History()
+        known.judge = Judge()
     return REPEAT if _must_repeat(signature, context) else result
 
 

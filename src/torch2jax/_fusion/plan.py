@@ -11,8 +11,8 @@ import torch
 from .._base.warn import warn_once
 from .._compat import torch_fx as compat
 from .._compat import torch_settings
-from .._observe.isolation import opened
 from .._observe.learned import learned
+from .._observe.sandbox import opened
 from .._program.function import Function
 from .._program.operand import ArrayType
 from .._program.program import Call, Derivative, Program
@@ -136,8 +136,8 @@ class Plan:
         forward.inputs += [Value(c.type.shape, c.type.dtype) for c in self.constants]
         shapes = tuple(value.shape for value in forward.inputs)
         self._graphs[Task.of(self.program), shapes, rules.of_cuda] = forward
-        with opened(signature.inputs) as subject:
-            arrays = subject.closure.of_type(np.ndarray, only_named=True)
+        with opened(signature.inputs) as sandbox:
+            arrays = sandbox.closure.of_type(np.ndarray, only_named=True)
         self._arrays = [(array, array.tobytes()) for array in arrays]
         draws = any(node.ordinal is not None for node in forward.nodes)
         draws |= learned[signature].policy.needs_key

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.dtypes import is_inexact
 from .._base.side_table import SideTable
-from .._compat import torch_api, torch_fx
+from .._compat import torch_fx
 from .._compat.clean_thread import clean_thread
 from .._devices.placement import CPU
 from .._execute.autograd.graph import Graph
@@ -18,7 +18,7 @@ from .._execute.autograd.linearity import TRACED_LINEARITY
 from .._execute.context import RunContext
 from .._execute.steps.programs import evaluate, lacks_derivative
 from .._modes import locks
-from .._observe.isolation import opened
+from .._observe.sandbox import opened
 from .._program.program import Call, Program
 from .._program.signature import Signature
 from .._program.task import Task
@@ -150,41 +150,27 @@ def _capture_on_copy(
 ) -> Captured:
     """The function runs on a copy of its closure, which then shows what it changes."""
     types = [Value(shape, t.dtype) for shape, t in zip(shapes, program.inputs, strict=True)]
-    signature, labels = program.signature, list[str]()
-    leftovers: list[str | None] = []  # For each trace, a change that could not be undone.
+    signature = program.signature
 
     def call(*tensors: Tensor) -> Any:
-        return rules.call(signature, lambda: subject.run(tensors, *subject.arguments(tensors)))
+        return rules.call(signature, lambda: sandbox.run(tensors, *sandbox.arguments(tensors)))
 
-    def with_stored(*tensors: Tensor) -> list[Tensor]:
+    def traced(*tensors: Tensor) -> list[Tensor]:
         with rules.kernels():
             outputs = run(RunContext(CPU, traced=True, call=call), tensors)
-        cached = purity.cached_tensors(subject)
-        labels[:] = [label for label, _ in cached]
-        return outputs + [tensor for _, tensor in cached]
-
-    def reset() -> None:
-        if leftovers:
-            leftovers[-1] = subject.undo(torch_api.is_fake)
-        leftovers.append(None)
-        subject.begin(on_copy=True)
+        purity.require_no_new_effect(signature, sandbox)
+        return outputs
 
     with (
         locks.lock_for(signature.function, True) or locks.NO_LOCK,
         clean_thread(),
         locks.uncompiled(),  # Or dynamo would give up on that code for good.
-        opened(signature.inputs) as subject,
+        opened(signature.inputs) as sandbox,
         as_traced(signature),
     ):
-        try:
-            graph = capture(with_stored, types, reset, _paths[signature].answers)
-        finally:
-            leftovers.append(subject.undo(torch_api.is_fake))
-    left = next(filter(None, leftovers), None)
-    if left is not None and not signature.function.options.assume_pure:
-        raise Untraceable(f"changes {left}, unless another thread did")
-    stored = [(label, graph.outputs.pop()) for label in reversed(labels)]
-    purity.require_caches(graph, stored)
+        answers = _paths[signature].answers
+        graph = sandbox.trial(lambda: capture(traced, types, sandbox.restart, answers))
+    purity.require_undone(signature, sandbox)
     return graph
 
 

@@ -56,17 +56,17 @@ class ModuleMethod:
             return out, {name: self._current(skeleton, name) for name in state}
 
     @contextlib.contextmanager
-    def lend(self, train: bool | None, is_trial: bool) -> Iterator["LentModule"]:
+    def observed(self, train: bool | None, is_trial: bool) -> Iterator["ObservedModule"]:
         """This method on one skeleton, which is not reset between calls, for an observer."""
         pool = self._pools[train]
-        lent = LentModule(
+        module = ObservedModule(
             pool.take(pool.idle_for_trials if is_trial else []), object.__new__(type(self))
         )
-        vars(lent.method).update(vars(self), _pools={train: lent})
+        vars(module.method).update(vars(self), _pools={train: module})
         try:
-            yield lent
+            yield module
         finally:
-            lent.end(pool)
+            module.end(pool)
 
     def _current(self, skeleton: Skeleton, name: str) -> Tensor:
         index, key = self._homes[name]
@@ -77,7 +77,7 @@ class ModuleMethod:
         return ModuleMethod, (self._template, self._name)
 
 
-class LentModule:
+class ObservedModule:
     """A method on one skeleton, which shows what a call has done to the module's attributes."""
 
     def __init__(self, skeleton: Skeleton, method: ModuleMethod) -> None:

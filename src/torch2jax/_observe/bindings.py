@@ -20,9 +20,9 @@ from .._base.warn import warn_once
 from .._compat import torch_api
 from .._program.function import Function
 from ..errors import ContractError, StateWarning
-from .closure import Node
-from .holders import Global
-from .watch import Place, Watch, place_of
+from .closure import Change, Holder, Place
+from .holders import ABSENT, Global
+from .watch import ClosureWatch
 
 
 class Bindings:
@@ -31,14 +31,14 @@ class Bindings:
     def __init__(self, function: Function, own: set[Place]) -> None:
         """`own` is kept up to date with the places that the function changes itself."""
         self._function, self._own = function, own
-        self.watch: Watch | None = None
-        self.arrays: list[Node] = []  # The tensors and NumPy arrays that the function only reads.
+        self.watch: ClosureWatch | None = None
+        self.arrays: list[Holder] = []  # The tensors and NumPy arrays that the function only reads.
         self.forget()
 
     def forget(self) -> None:
-        self._last: tuple[weakref.ref, Watch, tuple[Any, ...]] | None = None
-        self._changed: list[tuple[Node, Any, Any]] = []
-        self._stamps: list[tuple[Node, Any]] = []
+        self._last: tuple[weakref.ref, ClosureWatch, tuple[Any, ...]] | None = None
+        self._changed: list[Change] = []
+        self._stamps: list[tuple[Holder, Any]] = []
         self._written: str | None = None
 
     @contextlib.contextmanager
@@ -51,42 +51,46 @@ class Bindings:
         readings = _core.read_watched(self.watch.probes)
         self._last = weakref.ref(trace, self._on_end), self.watch, readings
         if reads_later:
-            self._stamps = [(node, _stamp(node.value)) for node in self.arrays]
+            self._stamps = [(holder, _stamp(holder.value)) for holder in self.arrays]
 
     def check_within(self, trace: Any) -> None:
         if self._last and self._last[0]() is trace:
             self.check()
 
     def check(self) -> None:
-        name = self._function.name
-        for node, key, _ in self._changed + self._differences():
-            if place_of(node, key) in self._own or (id(node.value), None) in self._own:
-                continue
-            is_variable = type(node.value) in (Global, types.CellType)
-            what = str(node.key).rpartition(".")[2] if is_variable else key
-            assert self.watch is not None
-            is_named = type(key) is Attribute and key in {"training", *self.watch.names}
-            # If the function changes this object itself, a call that is still running may have.
-            is_its_own = any(identity == id(node.value) for identity, _ in self._own)
-            if is_variable or (is_named and not is_its_own):
-                remedy = (
-                    f"Pass the value as an argument, or bind it: `lambda x, {what}={what}: ...`."
-                )
-                if not is_variable:
-                    remedy = (
-                        f"Make that change to {node.label()} inside the wrapped function, or pass "
-                        "the value as an argument."
-                    )
-                if what == "training":
-                    remedy = "Use wrap_module and its train= instead."
-                raise ContractError(
-                    f"{name} reads {str(what)!r}, which changed after the call was traced. The "
-                    f"function runs later, so it would see the new value. {remedy}"
-                )
-            # Nothing shows whether the function reads this item, so the result may well be right.
-            self._warn(node.label(key))
+        for change in self._changed + self._differences():
+            if change.place not in self._own and change.holder.place(None) not in self._own:
+                self._report(change)
         if label := self._written or self._first_written():
             self._warn(label)
+
+    def _report(self, change: Change) -> None:
+        assert self.watch is not None
+        holder, key, closure = change.holder, change.key, self.watch.closure
+        # Other code adds entries to a library's caches, and other threads update their counters.
+        is_added = holder.is_global and change.old is ABSENT and key not in closure.strings
+        if is_added or not closure.is_used(holder, key):
+            return
+        is_variable = type(holder.value) in (Global, types.CellType)
+        is_named = type(key) is Attribute and (key == "training" or key in closure.names)
+        # If the function changes this object itself, a call that is still running may have.
+        is_its_own = any(identity == id(holder.value) for identity, _ in self._own)
+        if not (is_variable or (is_named and not is_its_own)):
+            # Nothing shows whether the function reads this item, so the result may well be right.
+            return self._warn(change.label)
+        what = str(holder.key).rpartition(".")[2] if is_variable else str(key)
+        remedy = f"Pass the value as an argument, or bind it: `lambda x, {what}={what}: ...`."
+        if what == "training":
+            remedy = "Use wrap_module and its train= instead."
+        elif not is_variable:
+            remedy = (
+                f"Make that change to {holder.label()} inside the wrapped function, or pass the "
+                "value as an argument."
+            )
+        raise ContractError(
+            f"{self._function.name} reads {what!r}, which changed after the call was traced. The "
+            f"function runs later, so it would see the new value. {remedy}"
+        )
 
     def _warn(self, label: str) -> None:
         message = (
@@ -101,12 +105,10 @@ class Bindings:
         self._written, self._stamps = self._first_written(), []
 
     def _first_written(self) -> str | None:
-        return next((n.label() for n, stamp in self._stamps if _stamp(n.value) != stamp), None)
+        return next((h.label() for h, stamp in self._stamps if _stamp(h.value) != stamp), None)
 
-    def _differences(self) -> list[tuple[Node, Any, Any]]:
-        if (last := self._last) is None or _core.watched_unchanged(last[1].probes, last[2]):
-            return []
-        return last[1].differences(last[2])
+    def _differences(self) -> list[Change]:
+        return last[1].differences(last[2]) if (last := self._last) else []
 
 
 def _stamp(array: Any) -> Any:

@@ -1,9 +1,10 @@
-"""Finds the Python state that a function can reach: its closure, its globals, modules and so on."""
+"""Finds the Python objects that a function can reach: its variables, globals, modules and so on."""
 
 import collections
+import operator
 import sys
 import types
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,42 +21,82 @@ from .holders import ABSENT, Contents, Global
 _BULK_SEQUENCE, _BULK_DICT = 256, 4096
 # NumPy counts no writes, so an array's bytes are copied to compare them later, up to this total.
 _ARRAY_BYTES = 64 << 20
+LARGE_ARRAY = 1 << 20  # Bytes.
 # Python calls special methods without any code naming them. These never run during a call.
 _UNCALLED = {"__init__", "__new__", "__init_subclass__", "__repr__", "__str__", "__reduce__"}
 
+# One entry of one object: the object's id, and the entry's key. None stands for all its entries.
+Place = tuple[int, Any]
 
-class Node:
-    """One object that was found, with what it held at that time."""
 
-    __slots__ = ("contents", "in_package", "key", "links", "named", "parent", "token", "value")
+class Holder:
+    """One object of a closure, with the way to it and the contents that it had when found."""
 
-    def __init__(self, value: Any, parent: "Node | None", key: Any, named: bool) -> None:
+    def __init__(self, value: Any, parent: "Holder | None", key: Any, named: bool) -> None:
         self.value, self.parent, self.key = value, parent, key
-        self.named = named  # Reachable code spells out the way to it. See `ClosureScan`.
-        # It was reached through a global of an installed package, and not through the user's
-        # objects.
-        self.in_package: bool = parent is not None and parent.in_package
-        if type(value) is Global:
-            self.in_package |= holders.is_installed(value.namespace)
+        self.named = named  # See `ClosureScan`.
+        self.is_global: bool = type(value) is Global or (parent is not None and parent.is_global)
+        # The way to it has a step such as `library.name`. Only that kind of key has a dot.
+        self.is_of_library: bool = parent is not None and (
+            parent.is_of_library or (type(value) is Global and "." in key)
+        )
         self.contents = holders.NOTHING
-        self.token: bytes | None = None  # Its part in the digest.
-        self.links: list[Any] = []  # What it leads to without holding: its class, or its variables.
+        self.is_skimmed = False  # The scan has not looked inside its items.
+        self.links: list[Any] = []  # What it uses without holding: its class, or its variables.
 
-    def root(self) -> "Node":
-        node = self
-        while node.parent is not None:
-            node = node.parent
-        return node
+    def ancestry(self) -> Iterator["Holder"]:
+        """This holder, and each one before it on the way from a root."""
+        holder: Holder | None = self
+        while holder is not None:
+            yield holder
+            holder = holder.parent
+
+    def place(self, key: Any) -> Place:
+        if type(self.value) is Global:
+            return id(self.value.namespace), self.value.name
+        return id(self.value), key if isinstance(key, str) else None
 
     def label(self, key: Any = None) -> str:
         """How the user would write this object, or its entry `key`."""
-        path, node = [key], self
-        while node.parent is not None and not issubclass(type(node.value), _NAMED_BY_THEMSELVES):
-            path.append(node.key)
-            node = node.parent
-        root = node.value.__name__ if issubclass(type(node.value), type) else node.key
+        path = [key]
+        for holder in self.ancestry():
+            if holder.parent is None or issubclass(type(holder.value), _NAMED_BY_THEMSELVES):
+                break
+            path.append(holder.key)
+        root = holder.value.__name__ if issubclass(type(holder.value), type) else holder.key
         steps = [step for step in reversed(path) if step is not None]
         return trees.describe_path(str(root), tuple(torch_api.without_module_tables(steps)))
+
+    def is_in_module(self) -> bool:
+        """Whether this is a torch module, or one of its dicts, such as that of its parameters."""
+        owner = self.parent if self.parent and issubclass(type(self.value), dict) else self
+        return issubclass(type(owner.value), torch.nn.Module)
+
+    def changes(self, before: Contents, after: Contents) -> list["Change"]:
+        """The entries that differ between two readings of this object, or of a copy of it."""
+        if len(before.values) == len(after.values):
+            if all(map(operator.is_, before.values, after.values)) and (
+                type(after.keys) is range or all(map(_same_key, before.keys, after.keys))
+            ):
+                return []
+            is_set = issubclass(type(self.value), set | frozenset)  # A copy may have another order.
+            if is_set and set(map(_identity, before.values)) == set(map(_identity, after.values)):
+                return []
+        old, new = ({_identity(e[0]): e for e in zip(*c, strict=True)} for c in (before, after))
+        found = []
+        for identity, (key, _) in (old | new).items():
+            was, now = (side.get(identity, (key, ABSENT))[1] for side in (old, new))
+            if not holders.same(was, now):
+                found.append(Change(self, key, was, now))
+        return found
+
+    def restore(self, contents: Contents, changes: list["Change"]) -> None:
+        """Takes back `changes`, which were made to `contents`, and leaves all other entries."""
+        if not issubclass(type(self.value), holders.SEQUENCES):
+            contents = Contents([c.key for c in changes], [c.old for c in changes])
+        if changes:
+            with torch_api.without_function_modes():
+                holders.write(self.value, contents)
 
 
 _NAMED_BY_THEMSELVES = (Global, types.CellType, type)
@@ -64,7 +105,7 @@ _NAMED_BY_THEMSELVES = (Global, types.CellType, type)
 class Change(NamedTuple):
     """An entry of an object that is not what it was. A value is ABSENT where there was none."""
 
-    node: Node
+    holder: Holder
     key: Any
     old: Any
     new: Any
@@ -72,28 +113,16 @@ class Change(NamedTuple):
     @property
     def label(self) -> str:
         grew = self.old is ABSENT and isinstance(self.key, int)
-        return self.node.label(None if grew else self.key)
+        return self.holder.label(None if grew else self.key)
 
+    @property
+    def place(self) -> Place:
+        return self.holder.place(self.key)
 
-def changes(node: Node, before: Contents, after: Contents) -> list[Change]:
-    if len(before.values) == len(after.values):
-        pairs = zip((*before.keys, *before.values), (*after.keys, *after.values), strict=True)
-        if all(a is b or holders.same(a, b) or _same_name(a, b) for a, b in pairs):
-            return []
-        is_set = issubclass(type(node.value), set | frozenset)  # Its copy may have another order.
-        if is_set and set(map(_identity, before.values)) == set(map(_identity, after.values)):
-            return []
-    old, new = ({_identity(k): (k, v) for k, v in zip(*c, strict=True)} for c in (before, after))
-    found = []
-    for identity, (key, _) in (old | new).items():
-        was, now = (side.get(identity, (key, ABSENT))[1] for side in (old, new))
-        if not holders.same(was, now):
-            found.append(Change(node, key, was, now))
-    return found
-
-
-def _same_name(a: Any, b: Any) -> bool:
-    return type(a) is type(b) is Attribute and a == b
+    @property
+    def is_draw(self) -> bool:
+        """Whether a random number generator of Python's or NumPy's has moved."""
+        return issubclass(type(self.holder.value), holders.HOST_GENERATORS)
 
 
 def _identity(key: Any) -> Any:
@@ -101,220 +130,229 @@ def _identity(key: Any) -> Any:
     return (type(key), key) if type(key) in SCALARS or type(key) is Attribute else id(key)
 
 
+def _same_key(a: Any, b: Any) -> bool:
+    return a is b or _identity(a) == _identity(b)
+
+
 class ClosureScan:
-    """Everything reachable from `roots`, in an order that is the same in every process.
+    """The objects that `roots` lead to, in an order that is the same in every process.
 
-    The scan has no cap, takes linear time, and runs none of the user's code.
+    The scan runs none of the user's code. A function leads to the globals that its code mentions.
 
-    A function's globals are those whose names its code mentions. In the same way, objects are
-    *named* if the code mentions each attribute on the way to them. Only those go into the digest
-    and are watched between calls, so that a function which reads `args.scale` does not depend on
-    `args.rank`. The rest is found all the same, so a trial run cannot change it unnoticed.
+    An object is *named* if reachable code mentions each attribute on the way to it. Only named
+    objects go into the digest and are watched between calls, so a function that reads `args.scale`
+    does not depend on `args.rank`. What a library in turn finds in other modules is unnamed too.
 
-    An installed package's globals can lead to everything in the process, as a logger's or a test
-    runner's do. So from those, only attributes that the code mentions are followed.
+    `getattr` can reach unnamed objects too, so the scan includes them, with two bounds on its cost.
+    It does not look inside the items of a long unnamed container, such as a dataset. And a global,
+    such as a logger, can lead to the whole process, so from there it takes only one unnamed step.
     """
 
-    def __init__(self, roots: dict[str, Any], skip: Container[int] = (), code: bool = True) -> None:
-        """`roots` are by their labels. Objects whose ids are in `skip` are left out.
-
-        Without `code`, so are functions, classes and modules.
-        """
-        self.nodes: dict[int, Node] = {}
+    def __init__(self, roots: dict[str, Any]) -> None:
+        """The keys of `roots` are their labels."""
+        self.roots = roots
+        self.holders: dict[int, Holder] = {}  # By the id of each object.
         self.names: set[str] = set()  # The globals and attributes that reachable code mentions.
-        self.roots, self._skip, self._code = roots, skip, code
+        self.strings: set[str] = set()  # Its string constants.
+        self.memo: dict[Any, Any] = {}  # For what other files derive from this scan alone.
         self._variables: dict[tuple[int, str], Global] = {}
         self._array_bytes = 0
-        self._pending: collections.deque[Node] = collections.deque()
-        self._waiting: dict[str, list[tuple[Node, Any]]] = collections.defaultdict(list)
-        self._modules: list[Node] = []  # The Python modules that the user's own code can reach.
-        self.users_names: set[str] = set()  # Those of `names` that are not an installed package's.
-        self._unnamed: list[tuple[Node, Any, Any]] = []
-        self._named = True
-        # Most objects have a probe, by which the library tells at once that they are unchanged.
-        self._probed: list[Node] = []
-        self._probes: list[Any] = []
-        self._readings: list[Any] = []
-        self._unprobed: list[Node] = []
+        self._pending: collections.deque[Holder] = collections.deque()
+        self._awaiting_name: dict[str, list[tuple[Holder, Any]]] = collections.defaultdict(list)
+        self._passed_modules: list[Holder] = []  # Python modules that are held like any data.
+        self._unnamed: list[tuple[Holder, Any, Any]] = []
+        self._is_named = True
+        # Most objects have a probe, from which C++ tells quickly that they are unchanged.
+        self._probed: list[tuple[Holder, Any, Any]] = []
+        self._unprobed: list[Holder] = []
         with torch_api.without_function_modes():
             for label, root in roots.items():
                 self._add(root, None, label)
-            self._drain()
-            self.named, self._named = list(self.nodes.values()), False
-            while self._unnamed or self._pending:
-                self._add_the_rest()
-                self._drain()
+            self._visit_pending()
+            self.named, self._is_named = list(self.holders.values()), False
+            while self._unnamed:
+                unnamed, self._unnamed = self._unnamed, []
+                for holder, key, value in unnamed:
+                    self._link(holder, value, key)
+                self._visit_pending()
+        self._probes = tuple(probe for _, probe, _ in self._probed)
+        self._readings = tuple(reading for _, _, reading in self._probed)
+
+    def holders_of(self, cls: Any) -> list[Holder]:
+        if cls not in self.memo:
+            self.memo[cls] = [h for h in self.holders.values() if issubclass(type(h.value), cls)]
+        return self.memo[cls]
 
     def of_type(self, cls: Any, only_named: bool = False) -> list[Any]:
-        nodes = self.named if only_named else self.nodes.values()
-        return [node.value for node in nodes if issubclass(type(node.value), cls)]
+        return [holder.value for holder in self.holders_of(cls) if holder.named or not only_named]
+
+    def tensors_in(self, tensors: Iterable[torch.Tensor]) -> list[Holder]:
+        """The closure's tensors that share memory with any of `tensors`."""
+        storages = set(map(torch_api.storage_id, tensors))
+        candidates = self.holders_of(torch.Tensor) if storages else ()
+        return [holder for holder in candidates if torch_api.storage_id(holder.value) in storages]
+
+    def label_of(self, tensor: torch.Tensor) -> str:
+        return next((h.label() for h in self.tensors_in([tensor])), "a tensor that it closes over")
+
+    def mentions(self, holder: Holder, key: Any) -> bool:
+        """Whether the code appears to use this entry of the object.
+
+        A dict of which the code spells out some key is a record, whose keys count as attributes do.
+        """
+        if type(key) is Attribute:
+            return key in self.names or not _goes_by_name(type(holder.value))
+        is_item = type(key) is str and issubclass(type(holder.value), dict)
+        if is_item and key not in self.strings and not holder.is_in_module():
+            return self.strings.isdisjoint(k for k in holder.contents.keys if type(k) is str)
+        return True
+
+    def is_used(self, holder: Holder, key: Any) -> bool:
+        """Whether the code mentions this entry, and each entry on the way to its object."""
+        way = [(step.parent, step.key) for step in holder.ancestry() if step.parent]
+        return all(self.mentions(*entry) for entry in [(holder, key), *way])
 
     def changes(self) -> list[Change]:
-        """How the objects differ from what they held when they were found."""
+        """How the objects differ from the contents that they had when they were found."""
         suspects, unchanged = list(self._unprobed), _core.watched_unchanged
-        if not unchanged(tuple(self._probes), tuple(self._readings)):
-            entries = zip(self._probed, self._probes, self._readings, strict=True)
-            suspects += [node for node, probe, old in entries if not unchanged((probe,), (old,))]
+        if not unchanged(self._probes, self._readings):
+            suspects += [h for h, probe, old in self._probed if not unchanged((probe,), (old,))]
         with torch_api.without_function_modes():
-            return [c for n in suspects for c in changes(n, n.contents, holders.read(n.value))]
+            return [c for h in suspects for c in h.changes(h.contents, holders.read(h.value))]
 
     def holds_much_memory(self) -> bool:
         """Whether it has copies of large arrays, or gradients that their owner may want to free."""
-        tensors = (n for n in self.nodes.values() if issubclass(type(n.value), torch.Tensor))
-        has_gradients = any(node.contents.values[-1] is not None for node in tensors)
-        return has_gradients or self._array_bytes > 1 << 20
+        gradients = (holder.contents.values[-1] for holder in self.holders_of(torch.Tensor))
+        return self._array_bytes > LARGE_ARRAY or any(grad is not None for grad in gradients)
 
     def is_current_for(self, roots: dict[str, Any]) -> bool:
         """Whether a new scan from these roots would find the same."""
         if roots.keys() != self.roots.keys():
             return False
+        for holder in self.holders_of(holders.HOST_GENERATORS):  # A draw leads to no new object.
+            holder.contents = holders.read(holder.value)
         return all(map(holders.same, roots.values(), self.roots.values())) and not self.changes()
 
-    def _add(self, value: Any, parent: Node | None, key: Any) -> None:
-        if type(value) in SCALARS or id(value) in self.nodes or value is ABSENT:
-            return
-        if id(value) not in self._skip and (self._code or not holders.is_definition(value)):
-            self._pending.append(node := Node(value, parent, key, self._named))
-            self.nodes[id(value)] = node
+    def _add(self, value: Any, parent: Holder | None, key: Any) -> None:
+        if type(value) not in SCALARS and id(value) not in self.holders and value is not ABSENT:
+            self.holders[id(value)] = holder = Holder(value, parent, key, self._is_named)
+            self._pending.append(holder)
 
-    def _link(self, node: Node, value: Any, key: Any) -> None:
-        node.links.append(value)
-        self._add(value, node, key)
+    def _link(self, holder: Holder, value: Any, key: Any) -> None:
+        holder.links.append(value)
+        self._add(value, holder, key)
 
-    def _drain(self) -> None:
+    def _add_unnamed(self, holder: Holder, value: Any, key: Any) -> None:
+        if holder.named or not holder.is_global:
+            self._unnamed.append((holder, key, value))
+
+    def _visit_pending(self) -> None:
         while self._pending:
             self._visit(self._pending.popleft())
 
-    def _add_the_rest(self) -> None:
-        unnamed, self._unnamed = self._unnamed, []
-        for parent, key, value in unnamed:
-            if type(value) is Global:
-                parent.links.append(value)
-            self._add(value, parent, key)
-
-    def _visit(self, node: Node) -> None:
-        value, cls = node.value, type(node.value)
+    def _visit(self, holder: Holder) -> None:
+        value, cls = holder.value, type(holder.value)
         if cls is np.ndarray:
-            if self._array_bytes + value.nbytes > _ARRAY_BYTES:
+            is_unread_data = value.nbytes > LARGE_ARRAY and not holder.named
+            if is_unread_data or self._array_bytes + value.nbytes > _ARRAY_BYTES:
                 return
             self._array_bytes += value.nbytes
-        if (probe := holders.probe_for(value)) is None:
-            self._unprobed.append(node)
-        else:
-            self._probed.append(node)
-            self._probes.append(probe)
-            self._readings += _core.read_watched((probe,))
-        keys, values = node.contents = holders.read(value)
-        if holders.is_live_iterator(cls):
+        # The probe is read first, so that it shows a change that another thread makes meanwhile.
+        if (probe := holders.probe_for(value)) is not None:
+            self._probed.append((holder, probe, *_core.read_watched((probe,))))
+        elif not holders.never_changes(value):
+            self._unprobed.append(holder)
+        holder.contents = holders.read(value)
+        holder.is_skimmed = not holder.named and _is_bulk(value, _BULK_SEQUENCE)
+        if holder.is_skimmed or holders.is_live_iterator(cls):
             return
         if cls is types.FunctionType:
-            self._visit_function(node)
+            self._visit_function(holder)
         elif issubclass(cls, types.ModuleType):
-            if not node.in_package:
-                self._modules.append(node)
-                self._follow_module(node, value, sorted(self.users_names))
+            if holder.parent is None or type(holder.parent.value) is not Global:
+                self._passed_modules.append(holder)
+                self._follow_module(holder, value, sorted(self.names))
         elif issubclass(cls, type):
             for base in value.__bases__:
-                self._link(node, base, None)
+                self._link(holder, base, None)
         elif not holders.in_framework(cls.__module__):
-            self._link(node, cls, None)
-        if set(map(type, values)) <= SCALARS and type(keys) is range:
-            return
-        is_bulk = len(keys) > (_BULK_DICT if issubclass(cls, dict) else _BULK_SEQUENCE)
-        # torch calls a module's submodules and hooks itself, so the user's code need not name them.
-        by_name = issubclass(cls, type) or not holders.in_framework(cls.__module__)
-        by_name = (by_name or cls.__name__.endswith("Namespace")) and not _is_module(cls)
-        for key, child in zip(keys, values, strict=True):
+            self._link(holder, cls, None)
+        self._visit_entries(holder)
+
+    def _visit_entries(self, holder: Holder) -> None:
+        cls, is_bulk = type(holder.value), _is_bulk(holder.value, _BULK_DICT)
+        by_name = _goes_by_name(cls)
+        for key, child in zip(*holder.contents, strict=True):
             if type(key) not in SCALARS and type(key) is not Attribute:
-                self._unnamed.append((node, None, key))
+                self._unnamed.append((holder, None, key))
             if type(child) in SCALARS:
                 continue
-            if type(key) is Attribute and by_name and not self._is_mentioned(key, child):
-                self._waiting[key].append((node, child))
-                if not (node.in_package or (issubclass(cls, type) and _is_method(child))):
-                    self._unnamed.append((node, key, child))
-            elif is_bulk and not issubclass(cls, type):
-                self._unnamed.append((node, key, child))
+            # torch reads a module's own tables, but not a dataset that the user has put there.
+            needs_name = type(key) is Attribute and (
+                by_name or (_is_bulk(child, _BULK_DICT) and not key.startswith("_"))
+            )
+            if needs_name and not self._is_used(key, child):
+                self._awaiting_name[key].append((holder, child))
+                if not (issubclass(cls, type) and _is_method(child)):
+                    self._add_unnamed(holder, child, key)
+            elif is_bulk:
+                self._unnamed.append((holder, key, child))
             else:
-                self._add(child, node, key)
+                self._add(child, holder, key)
 
-    def _is_mentioned(self, name: str, value: Any) -> bool:
+    def _is_used(self, name: str, value: Any) -> bool:
         special = name.startswith("__") and name not in _UNCALLED and _is_method(value)
         return name in self.names or special or name in torch_api.METHODS_THAT_TORCH_CALLS
 
-    def _visit_function(self, node: Node) -> None:
-        function = node.value
+    def _visit_function(self, holder: Holder) -> None:
+        function = holder.value
+        is_framework = holders.in_framework(function.__globals__.get("__name__"))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        if holders.in_framework(function.__globals__.get("__name__")):
-            # A framework's function matters only for the user's code that it wraps.
-            for name, cell in cells:
-                if callable(holders.read(cell).values[0]):
-                    self._link(node, cell, name)
-            return
         for name, cell in cells:
-            self._link(node, cell, name)
-        names = sorted({name for code in code_objects(function) for name in code.co_names})
-        is_installed = holders.is_installed(function.__globals__)
+            # A framework's function matters only for the user's code that it wraps.
+            if not is_framework or callable(holders.read(cell).values[0]):
+                self._link(holder, cell, name)
+        if is_framework:
+            return
+        codes = list(code_objects(function))
+        self.strings.update(c for code in codes for c in code.co_consts if type(c) is str)
+        names = sorted({name for code in codes for name in code.co_names})
         for name in names:
-            # A name that is not defined yet matters too, but most of those are attributes.
             if name in function.__globals__:
-                self._link(node, self._variable(function.__globals__, name), name)
-            elif not is_installed:
-                self._unnamed.append((node, name, self._variable(function.__globals__, name)))
-                if name in sys.modules:  # It may be imported inside the function.
-                    self._unnamed.append((node, name, sys.modules[name]))
+                self._link(holder, self._variable(function.__globals__, name), name)
+            else:  # Most such names are attributes, but the function may define this global.
+                self._add_unnamed(holder, self._variable(function.__globals__, name), name)
+            # The function may import the module itself.
+            module = function.__globals__.get(name, sys.modules.get(name))
+            if issubclass(type(module), types.ModuleType):
+                self._follow_module(holder, module, names)
         fresh = [name for name in names if name not in self.names]
         self.names.update(fresh)
         for name in fresh:
-            for owner, child in self._waiting.pop(name, ()):
+            for owner, child in self._awaiting_name.pop(name, ()):
                 self._add(child, owner, Attribute(name))
-        if is_installed:
-            for name in names:
-                if issubclass(type(module := function.__globals__.get(name)), types.ModuleType):
-                    self._follow_module(node, module, names, data_only=True)
-        else:
-            fresh = [name for name in names if name not in self.users_names]
-            self.users_names.update(fresh)
-            for owner in self._modules:
-                self._follow_module(owner, owner.value, fresh)
+        for owner in self._passed_modules:
+            self._follow_module(owner, owner.value, fresh)
 
-    def _follow_module(
-        self, owner: Node, module: Any, names: Iterable[str], data_only: bool = False
-    ) -> None:
-        """`data_only` is for where one package uses another, whose code could lead anywhere."""
-        namespace = _namespace(module)
-        if holders.in_framework(namespace.get("__name__")):
-            return
-        # What an installed package keeps in its globals may differ between the ranks of a job.
-        is_installed = holders.is_installed(namespace)
-        for name in names:
-            value = namespace.get(name, ABSENT)
-            if (
-                value is ABSENT
-                or name.startswith("__")
-                or (data_only and holders.is_definition(value))
-            ):
-                continue
-            variable, label = self._variable(namespace, name), f"{namespace.get('__name__')}.{name}"
-            if is_installed and type(value) not in SCALARS:
-                self._unnamed.append((owner, label, variable))
-            else:
-                self._link(owner, variable, label)
-            if issubclass(type(value), types.ModuleType):  # Its names are the user's too.
-                self._link(owner, value, label)
+    def _follow_module(self, user: Holder, module: Any, names: list[str]) -> None:
+        """Adds the variables of a Python module, and of its submodules, that have these names."""
+        modules = [module]
+        for module in modules:
+            namespace = object.__getattribute__(module, "__dict__")
+            for name in () if holders.in_framework(namespace.get("__name__")) else names:
+                if name in namespace and not name.startswith("__"):
+                    label = f"{namespace.get('__name__')}.{name}"
+                    value, variable = namespace[name], self._variable(namespace, name)
+                    if user.is_of_library and type(value) not in SCALARS:
+                        self._unnamed.append((user, label, variable))
+                    else:
+                        self._link(user, variable, label)
+                    is_module = issubclass(type(value), types.ModuleType)
+                    if is_module and not any(value is known for known in modules):
+                        modules.append(value)
 
     def _variable(self, namespace: dict[str, Any], name: str) -> Global:
-        key = id(namespace), name
-        if key not in self._variables:
-            self._variables[key] = Global(namespace, name)
-        return self._variables[key]
-
-
-def is_in_module(node: Node) -> bool:
-    """Whether this is a torch module, or one of its dicts, such as that of its parameters."""
-    if node.parent is not None and issubclass(type(node.value), dict):
-        node = node.parent
-    return _is_module(type(node.value))
+        return self._variables.setdefault((id(namespace), name), Global(namespace, name))
 
 
 def code_objects(function: types.FunctionType) -> Iterator[types.CodeType]:
@@ -325,12 +363,17 @@ def code_objects(function: types.FunctionType) -> Iterator[types.CodeType]:
         pending += [c for c in code.co_consts if type(c) is types.CodeType]
 
 
-def _namespace(module: types.ModuleType) -> dict[str, Any]:
-    return object.__getattribute__(module, "__dict__")
+def _goes_by_name(cls: type) -> bool:
+    """False if a framework's code, which is not scanned, may read any attribute of an instance."""
+    is_users = issubclass(cls, type) or not holders.in_framework(cls.__module__)
+    is_record = is_users or cls.__name__.endswith("Namespace")
+    return is_record and not issubclass(cls, torch.nn.Module)
 
 
-def _is_module(cls: type) -> bool:
-    return issubclass(cls, torch.nn.Module)
+def _is_bulk(value: Any, longest_dict: int) -> bool:
+    if issubclass(type(value), dict):
+        return dict.__len__(value) > longest_dict
+    return type(value) in (tuple, *holders.SEQUENCES) and len(value) > _BULK_SEQUENCE
 
 
 def _is_method(value: Any) -> bool:

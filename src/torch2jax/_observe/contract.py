@@ -12,13 +12,16 @@ from .._program.signature import Inputs
 from ..errors import ContractError, DerivativeWarning, RandomnessWarning, StateWarning
 from . import handovers
 
+_IF_HARMLESS = "If it is a library's memo or counter, and affects no result, pass assume_pure=True."
+
 
 def check(inputs: Inputs, seen: Observations) -> None:
-    """For what can differ from plain torch even in an eager call."""
+    """Reports what can differ from plain torch even in an eager call."""
     function = inputs.function
     name = function.name
     if function.module is not None:
         _check_module(inputs, seen)
+    handovers.check_lost_writes(function, seen)
     if seen.host_generator:
         message = (
             f"{name} draws random numbers from {seen.host_generator}, which rng= does not seed. "
@@ -35,9 +38,10 @@ def check(inputs: Inputs, seen: Observations) -> None:
     if seen.not_undone:
         message = (
             f"{seen.not_undone} changed during the trial run that found {name}'s result shapes, "
-            "and could not be put back: it is an iterator, or another thread may have changed it. "
-            f"If {name} changes it, it is now ahead of where it should be. Pass output_shapes= to "
-            "avoid the trial, and has_side_effect=True so that each call runs."
+            "and could not be put back: it is an iterator, or a large array that other threads "
+            f"can reach. If {name} changes it, it is now ahead of where it should be. Pass "
+            "output_shapes= to avoid the trial, and has_side_effect=True so that each call runs. "
+            "If the change is harmless, pass assume_pure=True."
         )
         warn_once(function, message, StateWarning, topic="trial")
 
@@ -84,13 +88,12 @@ def _check_module(inputs: Inputs, seen: Observations) -> None:
             "gradient to them. Turn that cache off, or keep it in an attribute of a module."
         )
         warn_once(function, message, StateWarning, topic="shared cache")
-    handovers.check_module(function, seen)
     if seen.carried_state and seen.state_is_reset:
         message = (
             f"{function.name} changes {seen.carried_state}, which is neither a parameter nor a "
             "buffer, so it is reset after each call, and later calls can differ from torch's. "
             "Make it a buffer, with a tensor as its first value. If it is a cache of what the "
-            "weights give, the results are right."
+            f"weights give, the results are right. {_IF_HARMLESS}"
         )
         warn_once(function, message, StateWarning, topic="attribute")
 
@@ -103,18 +106,18 @@ def warn_of_state(function: Function, seen: Observations, transformations: set[s
     remedy = "Pass that state in as an argument and return the new value"
     if function.module is not None:
         remedy = "Make that state a buffer"
-    cuts_path = "derivative" in transformations and seen.stores_arguments
+    cuts_path = "derivative" in transformations and seen.stores_derivative
     if cuts_path:
         message = (
             f"{name} changes {state}, and keeps tensors from one call to the next. If a later call "
             f"uses them, JAX cannot see that path, and derivatives leave it out. {remedy}, or wrap "
-            "the whole loop as one function."
+            f"the whole loop as one function. {_IF_HARMLESS}"
         )
         warn_once(function, message, DerivativeWarning, topic="carried")
     if "recomputation" in transformations:
         message = (
             f"{name} changes {state}, and its derivative had to run it again, from the changed "
-            f"state. {remedy}."
+            f"state. {remedy}. {_IF_HARMLESS}"
         )
         warn_once(function, message, StateWarning, topic="recomputed")
     elif "trace" in transformations and not (cuts_path or function.options.has_side_effect):
@@ -122,8 +125,7 @@ def warn_of_state(function: Function, seen: Observations, transformations: set[s
             f"{name} changes {state} from call to call, but under a transformation JAX may drop, "
             f"merge, reorder or repeat calls. {remedy}, or wrap the whole loop as one function. "
             "wrap_module carries a module's buffers. If each call only has to run once, pass "
-            "has_side_effect=True. If the state is a library's memo or counter, which does not "
-            "affect the results, pass assume_pure=True."
+            f"has_side_effect=True. {_IF_HARMLESS}"
         )
         warn_once(function, message, StateWarning, topic="carried")
 

@@ -7,6 +7,7 @@ run, for JAX's compilation cache and for saved executables.
 import hashlib
 import re
 import types
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,44 +17,56 @@ from torch import Tensor
 from .._base.trees import SCALARS, Attribute
 from .._compat import torch_api
 from . import holders
-from .closure import ClosureScan, Node, code_objects
+from .closure import ClosureScan, Holder, Place, code_objects
 
 _DEVICE_NAME = re.compile(r"cuda:\d+")
 _SAMPLE_SIZE = 1024
 
 
-def digest(closure: ClosureScan) -> str:
-    result = hashlib.sha256(repr([_constant(root) for root in closure.roots.values()]).encode())
+def digest(closure: ClosureScan, own_places: Collection[Place] = ()) -> str:
+    """`own_places` are those that the function changes, so they depend on the calls so far."""
+    if (key := (digest, frozenset(own_places))) not in closure.memo:
+        closure.memo[key] = _describe(closure, own_places)
+    text, arrays = closure.memo[key]
+    result = hashlib.sha256(text)
     with torch_api.without_function_modes():
-        for node in closure.named:
-            # A scan is reused only while its objects are unchanged, but it does not hold arrays'
-            # data.
-            if node.token is None or issubclass(type(node.value), Tensor | np.ndarray):
-                node.token = _token(node, closure.names)
-            result.update(node.token)
+        for array in arrays:  # A scan is reused even if these have been written to.
+            if type(array) is np.ndarray:
+                result.update(array.flat[:: array.size // _SAMPLE_SIZE + 1].tobytes())
+            else:
+                result.update(repr((array.is_nested or tuple(array.shape), array.dtype)).encode())
+                result.update(sample(array))
     return result.hexdigest()
 
 
-def _token(node: Node, names: set[str]) -> bytes:
-    value, cls = node.value, type(node.value)
-    if issubclass(cls, Tensor):
-        return repr((value.is_nested or tuple(value.shape), value.dtype)).encode() + sample(value)
-    if cls is np.ndarray and not value.dtype.hasobject:
-        return value.flat[:: value.size // _SAMPLE_SIZE + 1].tobytes()
-    parts: list[Any] = [cls.__qualname__]
-    if cls is types.FunctionType:
-        parts.append(value.__qualname__)
-        parts += [(c.co_code, c.co_names, _constant(c.co_consts)) for c in code_objects(value)]
-    elif issubclass(cls, type | types.BuiltinFunctionType):
-        parts.append(value.__name__)
-    elif issubclass(cls, np.generic | torch.dtype | range | slice | set | frozenset):
-        return _constant(value).encode()
-    if not issubclass(cls, holders.HOST_GENERATORS):
-        every = issubclass(cls, torch.nn.Module | holders.Global)
-        for key, item in zip(*node.contents, strict=True):
-            if type(key) is not Attribute or every or key in names:
-                parts.append(f"{_constant(key)}={_constant(item)}")
-    return repr(parts).encode()
+def _describe(closure: ClosureScan, own_places: Collection[Place]) -> tuple[bytes, list[Any]]:
+    """A hash of the named objects, and a list of the tensors and NumPy arrays among them."""
+
+    def counts(holder: Any, key: Any) -> bool:
+        return closure.mentions(holder, key) and holder.place(key) not in own_places
+
+    parts: list[Any] = [_constant(root) for root in closure.roots.values()]
+    arrays, left_out = [], set[Holder]()
+    for holder in closure.named:
+        value, cls, parent = holder.value, type(holder.value), holder.parent
+        # A library's objects may differ between the ranks of a job, so `lib.name` counts only as
+        # far as it is code, a number or a string.
+        is_of_library = parent and parent.is_of_library
+        if cls is types.FunctionType:
+            parts.append(value.__qualname__)
+            parts += [(c.co_code, c.co_names, _constant(c.co_consts)) for c in code_objects(value)]
+        if is_of_library or parent in left_out or (parent and not counts(parent, holder.key)):
+            left_out.add(holder)
+        elif issubclass(cls, Tensor) or (cls is np.ndarray and not value.dtype.hasobject):
+            arrays.append(value)
+        elif issubclass(cls, np.generic | torch.dtype | range | slice | set | frozenset):
+            parts.append(_constant(value))
+        elif not issubclass(cls, holders.HOST_GENERATORS) and holder.place(None) not in own_places:
+            is_definition = issubclass(cls, type | types.BuiltinFunctionType)
+            parts.append(value.__name__ if is_definition else cls.__qualname__)
+            entries = zip(*holder.contents, strict=True)
+            parts += [(_constant(key), _constant(v)) for key, v in entries if counts(holder, key)]
+    return hashlib.sha256(repr(parts).encode()).digest(), arrays
 
 
 def _constant(value: Any) -> str:

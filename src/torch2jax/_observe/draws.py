@@ -1,6 +1,12 @@
-"""What one observed run does with torch's random number generators."""
+"""What one observed run does with torch's random number generators.
+
+With `rng=`, draws go to a private generator. A function that saves the global generator's state in
+order to repeat a draw, as a reversible layer does, would then get other numbers the second time.
+A generator's methods are no operators, so only a profile function sees such calls.
+"""
 
 import contextlib
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,19 +14,22 @@ import torch
 
 from .._compat import torch_api
 from .._modes import gpu_generators, randomness
-from .generator_calls import GeneratorCalls
+from .profiling import profiled
+
+_WRITES = {"manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state"}
+_READS = {"get_state", "clone_state", "graphsafe_get_state"}
 
 
 class Draws:
-    """It is made just before the run. In a trial, whatever restores a generator goes on `undo`."""
+    """Make one just before the run. In a trial, whatever restores a generator goes on `undo`."""
 
     def __init__(
         self, closed_over: list[torch.Generator], undo: contextlib.ExitStack | None
     ) -> None:
         self.closed_over = tuple(closed_over)
-        self.needs_key = False  # It draws from a generator that it has not seeded itself.
+        self.needs_key = False  # The function draws from a generator that it has not seeded.
         self._has_drawn = self._draws_in_checkpoint = self._was_reseeded = False
-        self._calls = GeneratorCalls()
+        self._calls: dict[int, set[str]] = {}  # The methods that it calls, by a generator's id.
         self._start = torch.default_generator.get_state()
         self._gpus = gpu_generators.SavedGenerators()
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
@@ -42,7 +51,7 @@ class Draws:
         generator's state shows that, unless it has just been seeded, perhaps with the same number.
         """
         is_needed = has_key or self.closed_over or randomness.just_seeded(self._start)
-        with self._calls.watching() if is_needed else contextlib.nullcontext():
+        with profiled(self._on_event) if is_needed else contextlib.nullcontext():
             yield
         self._note_reseeding()
 
@@ -53,16 +62,26 @@ class Draws:
             source = torch_api.generator_id(passed)
         if source in self._shared:  # Otherwise the function has made that generator itself.
             self._note_reseeding()
-            self.needs_key |= not (self._was_reseeded or source in self._calls.seeded)
+            self.needs_key |= not (self._was_reseeded or self._called({"manual_seed"}, {source}))
             self._has_drawn = True
             self._draws_in_checkpoint |= in_checkpoint
 
     @property
     def need_torchs_generators(self) -> bool:
-        """Whether it seeds or rewinds them, which would have no effect on a private one."""
-        is_seeded = self._was_reseeded or bool(self._calls.seeded & self._shared)
-        is_rewound = self._has_drawn and bool(self._calls.touched & self._shared)
+        """Whether the function seeds or rewinds them, which a private generator would ignore."""
+        is_seeded = self._was_reseeded or self._called({"manual_seed"}, self._shared)
+        is_rewound = self._has_drawn and self._called(_READS | _WRITES, self._shared)
         return is_seeded or is_rewound or self._draws_in_checkpoint
+
+    def _on_event(self, frame: types.FrameType, event: str, method: Any) -> None:
+        if event != "c_call" or type(getattr(method, "__self__", None)) is not torch.Generator:
+            return
+        if not frame.f_globals.get("__name__", "").startswith("torch2jax."):
+            generator = torch_api.generator_id(method.__self__)
+            self._calls.setdefault(generator, set()).add(method.__name__)
+
+    def _called(self, methods: set[str], generators: set[int]) -> bool:
+        return any(methods & self._calls.get(generator, set()) for generator in generators)
 
     def _note_reseeding(self) -> None:
         """Draws by other threads also change the generator, but leave it in no fresh state."""
@@ -72,7 +91,7 @@ class Draws:
             self._was_reseeded |= is_fresh or self._gpus.were_reseeded()
 
     def _restore_global(self) -> None:
-        """If the function has left it alone, it must keep what other threads have drawn."""
+        """If the function has not seeded the generator, other threads' draws must stand."""
         self._note_reseeding()
-        if self._was_reseeded or self._global in self._calls.written:
+        if self._was_reseeded or self._called(_WRITES, {self._global}):
             torch.default_generator.set_state(self._start)

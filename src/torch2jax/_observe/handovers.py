@@ -6,7 +6,6 @@ derivative leaves out that path.
 """
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,51 +16,42 @@ from .._compat import torch_api
 from .._program.function import Function
 from .._program.observations import Observations
 from ..errors import StateWarning
-from .closure import Change
-from .history import History, label_of
-from .isolation import Subject
-from .watch import place_of
+from .judge import Run
+from .origins import DATA, PARAMETERS, Origins
+from .sandbox import Sandbox
 
 # For each trace in progress, the functions that it has called so far.
 _calls: weakref.WeakKeyDictionary[Any, dict[Observations, str]] = weakref.WeakKeyDictionary()
-# The tensor attributes that `wrap_module` puts back after a call: the writer's name and a label.
-_put_back = WeakIdKeyDictionary()
+# Each tensor that a call should replace but leaves in place, with the writer's name and a label.
+_not_replaced = WeakIdKeyDictionary()
 
 
-def describe(
-    subject: Subject,
-    history: History,
-    changes: Sequence[Change],
-    read: Sequence[Tensor],
-    written: Sequence[Tensor],
-) -> dict[str, Any]:
-    """The `Observations` fields for one run, which has read and written closed-over tensors.
+def describe(sandbox: Sandbox, origins: Origins, run: Run) -> dict[str, Any]:
+    """The fields of `Observations` that say where a run leaves tensors, and where it reads them.
 
-    A spot is a `Place` that holds a tensor, or else the storage of one that is written in place.
+    Each such spot is a `Place`, or else the storage of a tensor that is written in place.
     """
-    leaves: dict[Any, str] = {}
-    put_back = []
-    for tensor in written:
-        if history.depends_on_call(tensor):
-            leaves[torch_api.storage_id(tensor)] = label_of(subject, tensor)
-    for change in changes:
-        if any(map(history.depends_on_call, subject.new_tensors(change.new))):
-            if not subject.is_lent(change.node):
-                leaves[place_of(change.node, change.key)] = change.label
-            elif issubclass(type(change.old), Tensor):
-                put_back.append((change.old, change.label))
 
-    storages = set(map(torch_api.storage_id, read))
-    reads: set[Any] = set(storages)
-    for node in subject.closure.nodes.values():
-        if issubclass(type(node.value), Tensor) and torch_api.storage_id(node.value) in storages:
-            while node.parent is not None:
-                reads.add(place_of(node.parent, node.key))
-                node = node.parent
+    def depends_on_call(tensor: Tensor) -> bool:
+        return bool(origins.sources_of(tensor) & (DATA | PARAMETERS))
+
+    closure, written = sandbox.closure, filter(depends_on_call, run.written)
+    leaves: dict[Any, str] = {torch_api.storage_id(t): closure.label_of(t) for t in written}
+    not_replaced = []
+    for change in run.changes:
+        if any(map(depends_on_call, sandbox.new_tensors(change.new))):
+            if not (is_reset := sandbox.is_reset(change.holder)):
+                leaves[change.place] = change.label
+            is_lost = is_reset or sandbox.inputs.function.options.fuse
+            if is_lost and issubclass(type(change.old), Tensor):
+                not_replaced.append((change.old, change.label))
+    reads: set[Any] = set(map(torch_api.storage_id, run.read))
+    for holder in closure.tensors_in(run.read):
+        reads |= {step.parent.place(step.key) for step in holder.ancestry() if step.parent}
     return {
         "leaves_at": tuple(leaves.items()),
         "reads_at": frozenset(reads - leaves.keys()),
-        "put_back": tuple(put_back),
+        "not_replaced": tuple(not_replaced),
     }
 
 
@@ -82,16 +72,15 @@ def note_call(trace: Any, function: Function, seen: Observations) -> None:
     earlier[seen] = function.name
 
 
-def check_module(function: Function, seen: Observations) -> None:
-    """A module's attributes are reset after each call, so even eager calls hand nothing over."""
-    for tensor, label in seen.put_back:
-        _put_back[tensor] = function.name, label
-    if seen.carried_state is not None:  # That has a warning of its own.
-        return
-    for tensor in seen.closed_over:
-        if tensor in _put_back:
-            writer, label = _put_back[tensor]
-            _warn(function, writer, label, function.name, "wrap_module resets it after each call")
+def check_lost_writes(function: Function, seen: Observations) -> None:
+    """A fused call sets no attribute, and a module's are reset, so even eager calls lose them."""
+    if seen.effect is None or function.module is not None:  # An effect rules out fusion.
+        for tensor, label in seen.not_replaced:
+            _not_replaced[tensor] = function.name, label
+    if seen.carried_state is None:  # State has a warning of its own.
+        for writer, label in filter(None, map(_not_replaced.get, seen.closed_over)):
+            reason = "that write does not outlast a call under wrap_module or fuse="
+            _warn(function, writer, label, function.name, reason)
 
 
 def _warn(owner: Function, writer: str, label: str, reader: str, reason: str) -> None:

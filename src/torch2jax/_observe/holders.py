@@ -1,7 +1,8 @@
-"""Reads, writes and copies one level of a Python object, without running any code of its class.
+"""Reads, writes and copies Python objects, without running any code of their classes.
 
-Everything that torch2jax knows about where state can live is here. An object of another kind, such
-as a lock, a file or a queue, is opaque: it has no contents, and every copy shares it.
+An object *holds* entries: its items and its attributes. This file lists every kind of object in
+which torch2jax can see state. Any other kind, such as a lock, a file or a queue, is opaque: it has
+no entries, and every copy of a closure shares it.
 """
 
 import collections
@@ -9,6 +10,8 @@ import contextlib
 import copy
 import enum
 import functools
+import gc
+import itertools
 import operator
 import pickle
 import random
@@ -16,7 +19,8 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,20 +36,18 @@ GLOBAL_GENERATORS = {
     "numpy.random": np.random.rand.__self__,  # type: ignore[attr-defined]
 }
 _FRAMEWORKS = {"torch", "jax", "jaxlib", "numpy", "torch2jax", *sys.stdlib_module_names}
-# Objects of these modules of the standard library hold their user's state. The others hold their
-# own.
+# A framework's objects are opaque, except for those of these modules, which hold a user's state.
 _OPEN_MODULES = ("collections", "argparse", "weakref", "_weakrefset")
-# So do torch's objects, apart from those of its machinery.
+# torch's objects hold a user's state too, except for those of these modules.
 _TORCH_MACHINERY = (
     *("torch._", "torch.utils._", "torch.autograd", "torch.backends", "torch.cuda", "torch.fx"),
     *("torch.distributed", "torch.export", "torch.jit", "torch.library", "torch.multiprocessing"),
     *("torch.overrides", "torch.profiler", "torch.storage", "torch.utils.hooks"),
 )
-_CONTAINERS = (dict, list, set, collections.deque)
+SEQUENCES = (list, set, collections.deque)  # Their items have no keys of their own.
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # A subclass keeps its own workings in attributes.
 _OF_AUTOGRAD = ("requires_grad", "grad")
 READ_CELL = vars(types.CellType)["cell_contents"].__get__
-_NEVER_CHANGES: list[Any] = []
 
 
 class Global:
@@ -75,23 +77,10 @@ def same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and type(a) in SCALARS and a == b)
 
 
-def is_installed(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of a module that pip has installed."""
-    return "-packages" in str(namespace.get("__file__"))
-
-
-_without_slots: weakref.WeakSet[type] = weakref.WeakSet()
-
-
 def _slots(cls: type) -> dict[str, Any]:
-    if cls in _without_slots:
-        return {}
     bases = [base for base in cls.__mro__ if "__slots__" in vars(base) and _is_open(cls)]
     members = (item for base in bases for item in vars(base).items())
-    slots = {name: m for name, m in members if type(m) is types.MemberDescriptorType}
-    if not slots:
-        _without_slots.add(cls)
-    return slots
+    return {name: m for name, m in members if type(m) is types.MemberDescriptorType}
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
@@ -103,7 +92,7 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 
 def _is_open(cls: type) -> bool:
-    if issubclass(cls, threading.Thread):  # It changes its own attributes, at any time.
+    if issubclass(cls, threading.Thread):  # A thread changes its own attributes at any time.
         return False
     if not in_framework(cls.__module__) or cls.__module__.startswith(_OPEN_MODULES):
         return True
@@ -131,43 +120,69 @@ def read(value: Any) -> Contents:
     return Contents(*zip(*entries, strict=True)) if entries else NOTHING
 
 
+def walk(value: Any, skip: Container[int] = ()) -> list[tuple[Any, Contents]]:
+    """Each object that `value` leads to, with its contents, short of those whose ids are in `skip`.
+
+    A function leads to the variables that it closes over. Classes and Python modules are left out.
+    """
+    found, seen, pending = [], set[int](), collections.deque([value])
+    while pending:
+        item = pending.popleft()
+        cls = type(item)
+        if cls in SCALARS or id(item) in seen or id(item) in skip or item is ABSENT:
+            continue
+        seen.add(id(item))
+        if cls is types.FunctionType and not in_framework(item.__module__):
+            pending += item.__closure__ or ()
+        elif is_definition(item):
+            continue
+        found.append((item, contents := read(item)))
+        pending += contents.values
+    return found
+
+
+def tensors_among(objects: list[tuple[Any, Contents]]) -> list[Tensor]:
+    return [value for value, _ in objects if issubclass(type(value), Tensor)]
+
+
 def probe_for(value: Any) -> Any:
-    """What `_core.read_watched` can read to notice any change to `value`. None if it cannot."""
+    """What `_core.read_watched` can read to notice any change to `value`. None if nothing can."""
     cls = type(value)
     if cls is Global:
         return value.namespace.get, value.name
     if cls is types.CellType:
         return READ_CELL, value
-    if cls is dict or cls is list or (cls is collections.OrderedDict and not vars(value)):
+    if cls is dict or cls is list or (cls is OrderedDict and not vars(value)):
         return value
-    if cls is tuple or cls is frozenset or issubclass(cls, types.ModuleType):
-        return _NEVER_CHANGES
+    if issubclass(cls, type):
+        return gc.get_referents(vars(value))[0]  # The dict behind the class's read-only view.
     if cls is types.FunctionType or (_base_to_copy(cls) is object and not _slots(cls)):
         return attributes_of(value)
     return None
 
 
+def never_changes(value: Any) -> bool:
+    cls = type(value)
+    is_wrapper = cls in _FIXED_PARTS and cls is not types.FunctionType
+    return is_wrapper or cls in (tuple, frozenset, types.ModuleType)
+
+
 def cell_contents(cell: types.CellType) -> list[Any]:
-    """A list of its one value, or an empty list."""
+    """A list of the cell's one value, or an empty list."""
     return [value for value in read(cell).values if value is not ABSENT]
-
-
-def values_in(value: Any) -> Iterable[Any]:
-    """The values of a dict, or of an object's attributes. It is quicker than `read`."""
-    return dict.values(value if issubclass(type(value), dict) else vars(value))
 
 
 def _items(value: Any, cls: type) -> list[tuple[Any, Any]]:
     if issubclass(cls, dict):
-        ordered = issubclass(cls, collections.OrderedDict)
-        return list((collections.OrderedDict if ordered else dict).items(value))
+        ordered = issubclass(cls, OrderedDict)
+        return list((OrderedDict if ordered else dict).items(value))
     for base in (list, tuple, collections.deque, set, frozenset):
         if issubclass(cls, base):
             return list(enumerate(list(base.__iter__(value))))  # type: ignore[attr-defined]
     if cls is types.CellType:
         try:
             return [(None, value.cell_contents)]
-        except ValueError:  # It has not been assigned yet.
+        except ValueError:  # The variable has not been assigned yet.
             return [(None, ABSENT)]
     if issubclass(cls, weakref.ref):
         return [(None, weakref.ref.__call__(value))]
@@ -182,7 +197,7 @@ def _items(value: Any, cls: type) -> list[tuple[Any, Any]]:
     if cls is types.GeneratorType and (frame := value.gi_frame) is not None:
         return [(None, frame.f_lasti), *frame.f_locals.items()]
     if cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator):
-        return [(None, f"{value!r} {operator.length_hint(value)}")]  # Its position, for most.
+        return [(None, f"{value!r} {operator.length_hint(value)}")]  # See `hides_position`.
     return []
 
 
@@ -203,7 +218,7 @@ def _attributes(value: Any, cls: type) -> list[tuple[Attribute, Any]]:
         found = {name: getattr(value, name, None) for name in _FIXED_PARTS.get(cls, ())}
         found |= attributes_of(value) or {}
         for name, slot in _slots(cls).items():
-            with contextlib.suppress(AttributeError):  # It has no value.
+            with contextlib.suppress(AttributeError):  # The slot has no value.
                 found[name] = slot.__get__(value)
     return [(Attribute(name), item) for name, item in found.items()]
 
@@ -223,7 +238,7 @@ _FIXED_PARTS = {
 
 
 def is_live_iterator(cls: type) -> bool:
-    """One with a finaliser has workers or files, with which its attributes must stay in step."""
+    """An iterator with a finaliser has workers or files, which its attributes must match."""
     return issubclass(cls, Iterator) and cls is not types.GeneratorType and _has_finaliser(cls)
 
 
@@ -238,86 +253,80 @@ def can_write(value: Any) -> bool:
     return True
 
 
+def hides_position(iterator: Any) -> bool:
+    """Whether `read` may give the same contents after the iterator has advanced."""
+    cls = type(iterator)
+    has_length = cls.__module__ == "builtins" and hasattr(cls, "__length_hint__")
+    return not (has_length or cls is itertools.count)
+
+
 def write(value: Any, contents: Contents) -> None:
-    """Makes a mutable object hold `contents`, and nothing else."""
+    """Assigns each entry, or removes it if it is ABSENT. A sequence's items are all replaced."""
     cls, entries = type(value), list(zip(*contents, strict=True))
-    attributes = {str(key): item for key, item in entries if type(key) is Attribute}
     items = [(key, item) for key, item in entries if type(key) is not Attribute]
-    _write_items(value, cls, items)
-    if issubclass(cls, type):
-        for name in {str(key) for key in read(value).keys} - attributes.keys():
-            type.__delattr__(value, name)
-        for name, item in attributes.items():
-            if vars(value).get(name, ABSENT) is not item:
-                type.__setattr__(value, name, item)
-    elif issubclass(cls, Tensor):
-        if value.is_leaf:
-            value.requires_grad, value.grad = attributes["requires_grad"], attributes["grad"]
-        if cls in _PLAIN_TENSORS:
-            _refill(
-                vars(value), dict, [(k, v) for k, v in attributes.items() if k not in _OF_AUTOGRAD]
-            )
+    if issubclass(cls, list):
+        list.__setitem__(value, slice(None), [item for _, item in items])
+    elif issubclass(cls, set | collections.deque):
+        base: Any = set if issubclass(cls, set) else collections.deque
+        base.clear(value)
+        (set.update if base is set else base.extend)(value, [item for _, item in items])
     else:
-        for name in _FIXED_PARTS.get(cls, ()):
-            setattr(value, name, attributes.pop(name))
-        for name, slot in _slots(cls).items():
-            if name in attributes:
-                slot.__set__(value, attributes.pop(name))
-        if (own := attributes_of(value)) is not None:
-            _refill(own, dict, list(attributes.items()))
+        for key, item in items:
+            _write_item(value, cls, key, item)
+    for key, item in entries:
+        if type(key) is Attribute:
+            _write_attribute(value, cls, str(key), item)
 
 
-def _write_items(value: Any, cls: type, items: list[tuple[Any, Any]]) -> None:
-    values = [item for _, item in items]
+def _write_item(value: Any, cls: type, key: Any, item: Any) -> None:
     if issubclass(cls, dict):
-        ordered = issubclass(cls, collections.OrderedDict)
-        _refill(value, collections.OrderedDict if ordered else dict, items)
-    elif issubclass(cls, list):
-        list.__setitem__(value, slice(None), values)
-    elif issubclass(cls, collections.deque):
-        collections.deque.clear(value)
-        collections.deque.extend(value, values)
-    elif issubclass(cls, set):
-        set.clear(value)
-        set.update(value, values)
-    elif cls is Global and values[0] is ABSENT:
-        value.namespace.pop(value.name, None)
+        _write_entry(value, key, item)
     elif cls is Global:
-        value.namespace[value.name] = values[0]
+        _write_entry(value.namespace, value.name, item)
     elif cls is types.CellType:
-        value.cell_contents = values[0]
-        if values[0] is ABSENT:
+        value.cell_contents = item
+        if item is ABSENT:
             del value.cell_contents
     elif cls is np.ndarray:
-        value[...] = np.frombuffer(values[0], value.dtype).reshape(value.shape)
-    elif issubclass(cls, random.Random) and values:
-        random.Random.setstate(value, pickle.loads(values[0]))
+        value[...] = np.frombuffer(item, value.dtype).reshape(value.shape)
+    elif issubclass(cls, random.Random):
+        random.Random.setstate(value, pickle.loads(item))
     elif issubclass(cls, np.random.RandomState):
-        value.set_state(pickle.loads(values[0]))
+        value.set_state(pickle.loads(item))
     elif issubclass(cls, np.random.Generator):
-        value.bit_generator.state = pickle.loads(values[0])
+        value.bit_generator.state = pickle.loads(item)
 
 
-def _refill(table: Any, base: Any, items: list[tuple[Any, Any]]) -> None:
-    """Never empties the table on the way, since another thread may be reading it."""
-    wanted = dict(items)
-    for key in [key for key in list(base.keys(table)) if key not in wanted]:
-        base.__delitem__(table, key)
-    for key, item in items:
+def _write_attribute(value: Any, cls: type, name: str, item: Any) -> None:
+    if issubclass(cls, type):
+        type.__setattr__(value, name, item)
+        if item is ABSENT:
+            type.__delattr__(value, name)
+    elif name in _FIXED_PARTS.get(cls, ()) or (issubclass(cls, Tensor) and name in _OF_AUTOGRAD):
+        if not issubclass(cls, Tensor) or value.is_leaf:
+            setattr(value, name, item)
+    elif slot := _slots(cls).get(name):
+        slot.__set__(value, item)
+        if item is ABSENT:
+            slot.__delete__(value)
+    else:
+        _write_entry(object.__getattribute__(value, "__dict__"), name, item)
+
+
+def _write_entry(table: Any, key: Any, item: Any) -> None:
+    base: Any = OrderedDict if issubclass(type(table), OrderedDict) else dict
+    if item is not ABSENT:
         base.__setitem__(table, key, item)
+    elif dict.__contains__(table, key):
+        base.__delitem__(table, key)
 
 
 def can_copy(value: Any) -> bool:
-    cls = type(value)
-    return cls in _COPIED_BY_CALLER or _is_rebuilt(value) or _base_to_copy(cls) is not None
+    return type(value) in (Global, types.FunctionType) or _is_rebuilt(value) or is_mutable(value)
 
 
-_COPIED_BY_CALLER = (Global, types.FunctionType)
 _NEVER_COPIED = (enum.Enum, weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
-_NATIVE_BASES = (
-    *_CONTAINERS,
-    *(collections.OrderedDict, collections.defaultdict, types.SimpleNamespace, types.CellType),
-)
+_NATIVE_BASES = (dict, OrderedDict, collections.defaultdict, types.SimpleNamespace, types.CellType)
 
 
 def _base_to_copy(cls: type) -> Any:
@@ -328,7 +337,7 @@ def _base_to_copy(cls: type) -> Any:
     if _has_finaliser(cls) or issubclass(cls, _NEVER_COPIED):
         return None
     for base in cls.__mro__:
-        if base in _NATIVE_BASES:
+        if base in _NATIVE_BASES or base in SEQUENCES:
             return base
         # A class written in C has more to it than its attributes.
         if type(vars(base).get("__new__")) is types.BuiltinFunctionType or base is object:
@@ -341,10 +350,8 @@ def is_mutable(value: Any) -> bool:
 
 
 def blank(value: Any) -> Any:
-    """An object of the same class to `write` a copy into. None unless `value` is mutable."""
+    """An empty object of the same class as a mutable `value`, to `write` a copy into."""
     cls, base = type(value), _base_to_copy(type(value))
-    if base is None:
-        return None
     if base in HOST_GENERATORS:
         return copy.deepcopy(value)
     result = base.__new__(cls)

@@ -1,37 +1,45 @@
 """What has been learnt about a signature by running it. The signature itself never changes.
 
 Observations hold only for the closure as it was when they were made: a module in eval mode shows
-nothing of its dropout. So each set is kept with a `Watch` on that closure, and a call that finds
+nothing of its dropout. So each set is kept with a watch on that closure, and a call that finds
 the closure in no known state is observed again.
 """
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from .. import _core
 from .._base.side_table import SideTable
+from .._compat import torch_api
 from .._program.observations import Observations
 from .._program.operand import Role
 from .._program.policy import Policy, policy
 from .._program.signature import Signature
 from . import contract
 from .bindings import Bindings
-from .history import History
-from .isolation import Subject
-from .watch import Place, Watch, place_of
+from .closure import Place
+from .judge import Judge
+from .sandbox import Sandbox
+from .watch import ClosureWatch
 
 _KNOWN_STATES = 4
 # A place that has changed this often, such as a step number, is no longer watched. Observing every
 # call would cost more than the precautions for an unseen path, which are then taken instead.
 _CHANGES_BEFORE_VOLATILE = 3
+_ASSUMED_PURE: dict[str, Any] = {
+    **dict.fromkeys(("carried_state", "effect", "not_undone", "lost_argument_change")),
+    **dict.fromkeys(("leaves_at", "not_replaced"), ()),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class _State:
     """One state of the closure, and how calls run in it."""
 
-    watch: Watch | None
+    watch: ClosureWatch | None
     observations: Observations | None
     policy: Policy
     copied_inputs: tuple[int, ...]
@@ -50,7 +58,8 @@ class Learned:
         self._device_types: set[str] = set()  # Those on which real calls have run.
         self.bindings = Bindings(signature.function, self._own)
         self.failed_calls = 0  # Those that `on_error="nan"` absorbed.
-        self.history = History()  # Of the real calls that were observed.
+        self.judge = Judge()  # For the real calls that are observed.
+        self._settings_watch: ClosureWatch | None = None  # See `is_current_for_fusion`.
         # Whether the next call, which is to be observed, may do what no earlier call has shown.
         self.may_have_new_effects = False
         self.observe_next_call = False
@@ -73,14 +82,13 @@ class Learned:
             if state.watch is not None and state.watch.holds():
                 self._enter(state)
                 return True
-        for node, key, old in differences:
-            place = place_of(node, key)
+        for place, change in {change.place: change for change in differences}.items():
             self._changes[place] += 1
             # A flag has only two states, so each is worth knowing.
-            if self._changes[place] >= _CHANGES_BEFORE_VOLATILE and type(old) is not bool:
+            if self._changes[place] >= _CHANGES_BEFORE_VOLATILE and type(change.old) is not bool:
                 self._volatile.add(place)
-                self.unwatched = node.label(key)
-        if any(type(old) is not bool for _, _, old in differences):
+                self.unwatched = change.label
+        if any(type(change.old) is not bool for change in differences):
             # Only flags are likely to change back, and old tensors must be let go.
             self._known = []
         self.observe_again()
@@ -94,7 +102,7 @@ class Learned:
                 self.observe_again()
 
     @property
-    def watch(self) -> Watch | None:
+    def watch(self) -> ClosureWatch | None:
         """On the closure as it was when the present policy was decided."""
         return self._current.watch
 
@@ -110,28 +118,28 @@ class Learned:
             state = dataclasses.replace(state, policy=unknown)
         self._enter(state)
 
-    def record(
-        self, seen: Observations | None, subject: Subject | None = None, own: Iterable[Place] = ()
-    ) -> None:
-        """Takes in what a run of `subject` showed, and the places that it changed.
-
-        `seen` is None if the results were declared, so that nothing has run.
-        """
-        self._own.update(own)
-        watch = Watch(subject, self._own | self._volatile) if subject else None
+    def record(self, seen: Observations | None, sandbox: Sandbox | None = None) -> None:
+        """Takes in what a run showed. `seen` is None if the results were declared, and none ran."""
+        options = self._signature.function.options
+        self._own.update(seen.own_places if seen else ())
+        watch = ClosureWatch(sandbox, frozenset(self._own | self._volatile)) if sandbox else None
         self.bindings.watch = watch
         if seen is None:
             return
-        if subject is not None:
-            self.bindings.arrays = [
-                node
-                for node in subject.arrays(seen.reads_at)
-                if place_of(node, None) not in self._own
+        if sandbox is not None:
+            arrays = [
+                h for h in sandbox.closure.holders_of(np.ndarray) if h.named and h.contents.keys
             ]
+            read = (t for t in seen.closed_over if torch_api.storage_id(t) in seen.reads_at)
+            arrays += sandbox.closure.tensors_in(read)
+            self.bindings.arrays = [h for h in arrays if h.place(None) not in self._own]
+            if options.fuse and sandbox.is_trial and self._own and not options.assume_pure:
+                scratch = frozenset(place for place, _ in seen.leaves_at if place in self._own)
+                self._settings_watch = ClosureWatch(sandbox, scratch)
+        if options.assume_pure:
+            seen = dataclasses.replace(seen, **_ASSUMED_PURE)
         if self._volatile or seen.carried_state:
             seen = dataclasses.replace(seen, covers_every_path=False)
-        if self._signature.function.options.assume_pure:
-            seen = dataclasses.replace(seen, carried_state=None, not_undone=None, leaves_at=())
         contract.check(self._signature.inputs, seen)
         state = self._state(watch, seen)
         self._known = [*self._known[1 - _KNOWN_STATES :], state]
@@ -149,12 +157,15 @@ class Learned:
         if self.observe_next_call:  # This run will show whether the first one left any state.
             self.observe_again()
         if self.watch is not None and (differences := self.watch.differences()):
-            node, key, _ = differences[0]
-            contract.warn_of_changed_closure(self._signature.function, node.label(key))
+            contract.warn_of_changed_closure(self._signature.function, differences[0].label)
 
     def is_current(self) -> bool:
         """Whether the closure is still in the state that the policy is for."""
         return self.watch is None or self.watch.holds()
+
+    def is_current_for_fusion(self) -> bool:
+        """A fused call fills in no setting or table, so any change to one is somebody else's."""
+        return self.is_current() and (self._settings_watch is None or self._settings_watch.holds())
 
     def _warn(self) -> None:
         if self.observations is not None:
@@ -162,7 +173,7 @@ class Learned:
                 self._signature.function, self.observations, self.transformations
             )
 
-    def _state(self, watch: Watch | None, seen: Observations | None) -> _State:
+    def _state(self, watch: ClosureWatch | None, seen: Observations | None) -> _State:
         inputs = self._signature.inputs
         decided = policy(seen, inputs.function.options)
         copied = decided.copied_inputs

@@ -1,53 +1,43 @@
-"""Copies the objects of a closure, and the way that they refer to each other. Tensors are shared.
+"""Copies Python objects, and the way in which they refer to each other. Tensors are shared.
 
 `copy.deepcopy` will not do. It runs the objects' own code, it copies tensors, and it shares
 functions, so a lambda would go on using the original of whatever it closes over.
 """
 
+import itertools
 import types
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any
 
 from . import holders
-from .closure import ClosureScan, Node
+from .closure import ClosureScan, Holder
 from .holders import Contents, Global
 
 Copies = dict[int, Any]  # By the id of each original.
 
 
-def structural_copy(closure: ClosureScan, is_private: Callable[[Node], bool]) -> Copies:
-    """Every mutable object is made before any is filled, so that cycles need no care.
+def structural_copy(originals: Sequence[Holder], copies: Copies) -> Copies:
+    """Adds a copy of each of `originals` to `copies`, which may already have some replacements.
 
-    One that `is_private` needs no copy. If it refers to a copied object it is rewritten, and is
-    then listed as its own copy.
+    Every mutable object is made before any is filled, so cycles need no special care.
     """
-    shared = _shared_nodes(closure)
-    nodes = [node for identity, node in closure.nodes.items() if identity not in shared]
-    private = {node for node in nodes if is_private(node) and holders.is_mutable(node.value)}
-    nodes = [node for node in nodes if node not in private]
-    copies: Copies = {}
     namespaces: Copies = {}
-    for node in nodes:
-        value = node.value
+    for holder in originals:
+        value = holder.value
         if type(value) is Global:
             if id(value.namespace) not in namespaces:
                 namespaces[id(value.namespace)] = dict(value.namespace)
             copies[id(value)] = Global(namespaces[id(value.namespace)], value.name)
-        elif (blank := holders.blank(value)) is not None:
-            copies[id(value)] = blank
-    for node in nodes:
-        if type(node.value) is types.FunctionType:
-            copies[id(node.value)] = _blank_function(node, copies, namespaces)
-    mutable = [node for node in nodes if id(node.value) in copies]
-    _rebuild_immutable([node for node in nodes if id(node.value) not in copies], copies)
-    rewritten = [n for n in private if not copies.keys().isdisjoint(map(id, chain(*n.contents)))]
-    copies |= {id(node.value): node.value for node in rewritten}
-    mutable += rewritten
+        elif id(value) not in copies and holders.is_mutable(value):
+            copies[id(value)] = holders.blank(value)
+    for holder in originals:
+        if type(holder.value) is types.FunctionType:
+            copies[id(holder.value)] = _blank_function(holder, copies, namespaces)
+    mutable = [holder for holder in originals if id(holder.value) in copies]
+    _rebuild_immutable([holder for holder in originals if id(holder.value) not in copies], copies)
     # Dicts and sets go last, since they hash their keys, and a hash may read attributes.
-    mutable.sort(key=lambda node: issubclass(type(node.value), dict | set))
-    for node in mutable:
-        holders.write(copies[id(node.value)], copied_contents(node.contents, copies))
+    for holder in sorted(mutable, key=lambda holder: issubclass(type(holder.value), dict | set)):
+        holders.write(copies[id(holder.value)], copied_contents(holder.contents, copies))
     return copies
 
 
@@ -58,10 +48,36 @@ def copied_contents(contents: Contents, copies: Copies) -> Contents:
     return Contents(keys, [copies.get(id(value), value) for value in contents.values])
 
 
-def _blank_function(node: Node, copies: Copies, namespaces: Copies) -> types.FunctionType:
-    function = node.value
+def copyable(closure: ClosureScan) -> list[Holder]:
+    """The closure's objects, without those that cannot be copied and all that those lead to.
+
+    If one route to an object were copied and another were not, the function would see two objects.
+    """
+    found, shared = closure.holders, set[int]()
+    pending = [h for h in found.values() if h.is_skimmed or not holders.can_copy(h.value)]
+    pending += [found[id(generator)] for generator in holders.GLOBAL_GENERATORS.values()]
+    for table in closure.holders_of(dict):  # A table by `id(...)` would not know the copy.
+        pending += [found[key] for key in table.contents.keys if type(key) is int and key in found]
+    while pending:
+        while pending:
+            holder = pending.pop()
+            if id(holder.value) not in shared:
+                shared.add(id(holder.value))
+                below = map(id, itertools.chain(*holder.contents, holder.links))
+                pending += [found[identity] for identity in found.keys() & below]
+        # A function has one dict of globals. If it has a variable in common with a shared function,
+        # either may assign to that variable, so this function must keep the original dict too.
+        for function in closure.holders_of(types.FunctionType):
+            variables = [v for v in function.links if type(v) is Global]
+            if any(id(v) in shared and _is_data(v) for v in variables):
+                pending += [found[id(v)] for v in variables if id(v) not in shared]
+    return [holder for identity, holder in found.items() if identity not in shared]
+
+
+def _blank_function(holder: Holder, copies: Copies, namespaces: Copies) -> types.FunctionType:
+    function = holder.value
     namespace = function.__globals__
-    if not any(type(v) is Global and id(v) not in copies and _is_data(v) for v in node.links):
+    if not any(type(v) is Global and id(v) not in copies and _is_data(v) for v in holder.links):
         namespace = namespaces.get(id(namespace), namespace)
     cells = tuple(copies.get(id(cell), cell) for cell in function.__closure__ or ())
     made = types.FunctionType(function.__code__, namespace, function.__name__, None, cells)
@@ -69,52 +85,21 @@ def _blank_function(node: Node, copies: Copies, namespaces: Copies) -> types.Fun
     return made
 
 
-def _rebuild_immutable(nodes: list[Node], copies: Copies) -> None:
-    """Tuples, methods and so on, each after its parts. They cannot contain themselves."""
-    waiting = {id(node.value): node for node in nodes}
-    stack = list(nodes)
+def _rebuild_immutable(originals: list[Holder], copies: Copies) -> None:
+    """Copies tuples, methods and so on, each after its parts. They cannot contain themselves."""
+    waiting = {id(holder.value): holder for holder in originals}
+    stack = list(originals)
     while stack:
-        node = stack.pop()
-        if id(node.value) not in waiting:
+        holder = stack.pop()
+        if id(holder.value) not in waiting:
             continue
-        if parts := [waiting[id(v)] for v in node.contents.values if id(v) in waiting]:
-            stack += [node, *parts]
+        if parts := [waiting[id(v)] for v in holder.contents.values if id(v) in waiting]:
+            stack += [holder, *parts]
             continue
-        del waiting[id(node.value)]
-        if any(id(value) in copies for value in node.contents.values):
-            values = copied_contents(node.contents, copies).values
-            copies[id(node.value)] = holders.rebuilt(node.value, values)
-
-
-def _shared_nodes(closure: ClosureScan) -> set[int]:
-    """The objects that cannot be copied, and all that they lead to.
-
-    If one route to an object were copied and another not, the function would see two objects.
-    """
-    nodes, shared = closure.nodes, set[int]()
-    pending = [node for node in nodes.values() if not holders.can_copy(node.value)]
-    pending += [nodes[id(generator)] for generator in holders.GLOBAL_GENERATORS.values()]
-    for node in nodes.values():
-        if issubclass(type(node.value), dict):  # A table by `id(...)` would not know the copy.
-            pending += [
-                nodes[key] for key in node.contents.keys if type(key) is int and key in nodes
-            ]
-    functions = [node for node in nodes.values() if type(node.value) is types.FunctionType]
-    while pending:
-        while pending:
-            node = pending.pop()
-            if id(node.value) not in shared:
-                shared.add(id(node.value))
-                keys = () if type(node.contents.keys) is range else node.contents.keys
-                below = (*keys, *node.contents.values, *node.links)
-                pending += [nodes[id(value)] for value in below if id(value) in nodes]
-        # A function has one dict of globals. If it has a variable in common with a shared function,
-        # either may assign to it, so this one must keep the original dict too.
-        for node in functions:
-            variables = [v for v in node.links if type(v) is Global]
-            if any(id(v) in shared and _is_data(v) for v in variables):
-                pending += [nodes[id(v)] for v in variables if id(v) not in shared]
-    return shared
+        del waiting[id(holder.value)]
+        if any(id(value) in copies for value in holder.contents.values):
+            values = copied_contents(holder.contents, copies).values
+            copies[id(holder.value)] = holders.rebuilt(holder.value, values)
 
 
 def _is_data(variable: Global) -> bool:

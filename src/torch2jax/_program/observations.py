@@ -25,11 +25,13 @@ class Observations:
     rebinds_state: bool = False  # It replaces values that others see, if only while it runs.
     stores_tensors: bool = False  # It leaves tensors of its own there.
     changed: tuple[str, ...] = ()  # The labels of all that it changes, a cache included.
+    own_places: frozenset[Any] = frozenset()  # The `Place` of each change that outlasts a call.
 
     # State that JAX cannot see. Each string is a label for a warning, such as "net.cache".
+    effect: str | None = None  # A change for which each call, and each row, must really run.
     carried_state: str | None = None  # One call changes this, and that can affect the next.
     state_is_reset: bool = False  # That state is a module's, which `wrap_module` resets.
-    stores_arguments: bool = False  # It leaves values there that have a derivative.
+    stores_derivative: bool = False  # It leaves values there that have a derivative.
     lost_argument_change: str | None = None  # It changes this argument and does not return it.
     # The paths, in `(args, kwargs)`, of the containers that it changes and does return.
     updated_arguments: frozenset[tuple[Any, ...]] = frozenset()
@@ -41,8 +43,8 @@ class Observations:
     # Where it leaves tensors that depend on the call, and where it reads any. See `handovers.py`.
     leaves_at: tuple[tuple[Any, str], ...] = ()
     reads_at: frozenset[Any] = frozenset()
-    # A module's tensor attributes in whose place it puts others, with their labels.
-    put_back: tuple[tuple[Tensor, str], ...] = ()
+    # Tensor attributes that it replaces only until the call ends, or not at all if it is fused.
+    not_replaced: tuple[tuple[Tensor, str], ...] = ()
     not_undone: str | None = None  # This changed during the trial run, and was left so.
     host_generator: str | None = None  # It draws from this generator of Python's or NumPy's.
 

@@ -77,7 +77,9 @@ def policy(seen: Observations | None, options: Options) -> Policy:
         wrong_gradient = "torch.vmap gives one of its operators a wrong gradient"
     # Only a loop gives each row the draws and the effects of a call of its own.
     draws = "it draws random numbers" if seen.draws or seen.host_generator else None
-    stores = "it changes what it closes over" if remembers and not options.assume_pure else None
+    # An argument that is kept, though no change shows where, has gone to an object that is opaque.
+    has_effect = seen.effect is not None or not (seen.stores_tensors or options.assume_pure)
+    stores = "it changes what it closes over" if remembers and has_effect else None
     # An `out=` buffer is XLA's, so it must not be kept, and autograd and dynamo refuse one.
     can_write_directly = not (seen.compiled or remembers or seen.differentiates)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,17 +20,25 @@ from .._devices import streams
 from .._devices.placement import DefaultDevice
 from .._execute.steps.call import mark_parameters
 from .._modes import randomness
-from .._observe.history import History
-from .._observe.isolation import Subject
+from .._observe.judge import Judge
 from .._observe.observer import Observer
+from .._observe.sandbox import Sandbox
 from .._observe.tensor_writes import is_whole
-from .._observe.watch import Place
 from .._program.function import Function
 from .._program.observations import Observations
 from .._program.policy import Policy
 
 # Makes the tensors for one run, and says which storages among them are the user's own memory.
 MakeArguments = Callable[[], tuple[list[Tensor], set[int]]]
+# The fields of `Observations` that a second run decides.
+_VERDICTS = (
+    "effect",
+    "carried_state",
+    "state_is_reset",
+    "stores_derivative",
+    "host_generator",
+    "shared_cache",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +47,15 @@ class Findings:
 
     structure: trees.Structure
     results: list[tuple[tuple[int, ...], torch.dtype]]
-    echoes: dict[int, int]  # Maps each result that is an argument, unchanged, to that argument.
+    # Maps each result that is an argument, unchanged, to that argument.
+    passed_through: dict[int, int]
     observations: Observations | None
-    own_places: set[Place] = dataclasses.field(default_factory=set)  # What it changes.
-    # Like `echoes`, for arguments that it has written to.
+    # Like `passed_through`, for arguments that it has written to.
     updates: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 def attempt(
-    subject: Subject,
+    sandbox: Sandbox,
     device: torch.device,
     make_arguments: MakeArguments,
     fakes: FakeRunner | None,
@@ -58,77 +67,82 @@ def attempt(
 
     `prepare` may change the copy of the closure first.
     """
-    history, observers = History(), list[Observer]()
-    memory: list[tuple[int, weakref.ref]] = []  # Each argument's, to see whether it is kept.
+    observers: list[Observer] = []
+    starts = [(g, g.get_state()) for g in sandbox.closure.of_type(torch.Generator)]
 
-    starts = [(g, g.get_state()) for g in subject.closure.of_type(torch.Generator)]
-
-    def run_once() -> Findings:
-        if observers:  # The second run must draw what the first did.
+    def run_once(judge: Judge, undo: contextlib.ExitStack, memory: list[Any]) -> Findings:
+        if judge.runs:  # The second run must draw what the first did.
             for generator, state in starts:
                 generator.set_state(state)
-        observers.append(observer := Observer(subject, history, undo, fakes))
-        tensors, observer.borrowed = make_arguments()
-        mark_parameters(subject.inputs, tensors)
+        observers.append(observer := Observer(sandbox, judge, undo, fakes))
+        tensors, observer.tensors.borrowed = make_arguments()
+        mark_parameters(sandbox.inputs, tensors)
         memory.extend(enumerate(weakref.ref(t.untyped_storage()) for t in tensors))
         seed = torch.zeros(1, dtype=torch.int32)
-        generators = randomness.CallGenerators(subject.inputs, Policy(), seed, False)
+        generators = randomness.CallGenerators(sandbox.inputs, Policy(), seed, False)
         with generators.for_trial(), DefaultDevice(device), guard():
             result = observer.run(tensors, device)
-        return _findings(subject, observer, tensors, result, has_data=fakes is None)
+        return _findings(sandbox, observer, tensors, result, has_data=fakes is None)
 
-    with clean_thread(), streams.selected(device), contextlib.ExitStack() as undo:
-        subject.begin(on_copy)
-        try:
+    def run() -> Findings:
+        memory: list[tuple[int, weakref.ref]] = []  # Each argument's, to see whether it is kept.
+        with contextlib.ExitStack() as undo:  # It holds the tensors that it restores.
             if prepare is not None:
                 prepare()
-            found = run_once()
+            run_again = functools.partial(run_once, Judge(), undo, memory)
+            found = run_again()
+            assert found.observations is not None
             seen = found.observations
-            assert seen is not None
-            if subject.advanced_iterator():  # A second run would only take more of its items.
-                seen = dataclasses.replace(seen, carried_state=subject.advanced_iterator())
-            elif seen.changed or subject.may_have_drawn():
-                seen = _with_second_run(seen, run_once, history)
-            subject.release()
-            undo.close()  # It holds the tensors that it restores.
-            kept = frozenset(index for index, storage in memory if storage() is not None)
-        finally:
-            left = subject.undo(lambda tensor: any(o.is_derived(tensor) for o in observers))
-    seen = dataclasses.replace(seen, kept_inputs=kept, not_undone=left)
+            if prepare is None and not sandbox.inputs.function.options.assume_pure:
+                seen = _with_second_run(sandbox, seen, run_again)
+            sandbox.reset_module()
+        kept = frozenset(index for index, storage in memory if storage() is not None)
+        return dataclasses.replace(found, observations=dataclasses.replace(seen, kept_inputs=kept))
+
+    def is_derived(tensor: Tensor) -> bool:
+        return any(observer.tensors.is_derived(tensor) for observer in observers)
+
+    with clean_thread(), streams.selected(device):
+        found = sandbox.trial(run, is_derived, on_copy)
+    assert found.observations is not None
+    seen = dataclasses.replace(found.observations, not_undone=sandbox.not_undone)
     return dataclasses.replace(found, observations=seen)
 
 
 def _with_second_run(
-    first: Observations, run_again: Callable[[], Findings], history: History
+    sandbox: Sandbox, first: Observations, run_again: Callable[[], Findings]
 ) -> Observations:
-    """Adds what only a second call can show: whether the first one affects it."""
+    """Adds what only a second run can show: whether the first run affects it."""
+    if iterator := sandbox.advanced_iterator():  # A second run would only take more of its items.
+        return dataclasses.replace(first, carried_state=iterator, effect=iterator)
+    if not (first.changed or sandbox.may_have_drawn()):
+        return first
     try:
         second = run_again().observations
     except Exception:  # What the first run left has made it fail. A real call may fail so too.
-        return dataclasses.replace(first, carried_state=history.first_change())
-    assert second is not None
-    fields = "carried_state", "state_is_reset", "stores_arguments", "host_generator", "shared_cache"
-    return dataclasses.replace(first, **{name: getattr(second, name) for name in fields})
+        state = next(iter(first.changed), None)
+        return dataclasses.replace(first, carried_state=state, effect=state)
+    return dataclasses.replace(first, **{name: getattr(second, name) for name in _VERDICTS})
 
 
 def _findings(
-    subject: Subject, observer: Observer, arguments: list[Tensor], result: Any, has_data: bool
+    sandbox: Sandbox, observer: Observer, arguments: list[Tensor], result: Any, has_data: bool
 ) -> Findings:
-    function = subject.inputs.function
+    function = sandbox.inputs.function
     leaves, structure = trees.flatten(result, (Tensor, np.ndarray), every_object=True)
     _require_tensors(function, leaves, structure, has_data)
     for path, value in trees.static_leaves(structure):
-        if any(map(observer.is_derived, subject.new_tensors(value, code=True))):
+        if any(map(observer.tensors.is_derived, sandbox.new_tensors(value))):
             raise TypeError(
                 f"{function.name}: {function.result_label(path)} is a {type(value).__name__} that "
                 "holds tensors, and JAX cannot take it apart. Return tensors instead: for a "
                 "distribution, call its sample or log_prob inside the function."
             )
-    structure = trees.map_static(subject.original, structure)
-    sizes = [(torch_api.storage_id(t), _direct_bytes(t, subject.inputs.x64)) for t in leaves]
+    structure = trees.map_static(sandbox.original, structure)
+    sizes = [(torch_api.storage_id(t), _direct_bytes(t, sandbox.inputs.x64)) for t in leaves]
     seen = observer.finish(result, sizes)
     unchanged = {id(t): i for i, t in enumerate(arguments) if i not in seen.written_inputs}
-    echoes = {j: unchanged[id(t)] for j, t in enumerate(leaves) if id(t) in unchanged}
+    passed_through = {j: unchanged[id(t)] for j, t in enumerate(leaves) if id(t) in unchanged}
     results = [(tuple(t.shape), t.dtype) for t in leaves]
     updates = {
         j: i
@@ -136,7 +150,7 @@ def _findings(
         for j, leaf in enumerate(leaves)
         if torch_api.is_same_view(leaf, arguments[i])
     }
-    return Findings(structure, results, echoes, seen, observer.own_places, updates)
+    return Findings(structure, results, passed_through, seen, updates)
 
 
 def _direct_bytes(tensor: Tensor, x64: bool) -> int:

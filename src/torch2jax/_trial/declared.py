@@ -42,11 +42,11 @@ def declared_results(
             for (shape, dtype), spec in zip(results, layout.result_specs(structure), strict=True)
         ]
     # A module also returns its state, which has the types that it came in with.
-    echoes = {}
+    passed_through = {}
     for i in inputs.indices(Role.STATE):
-        echoes[len(results)] = i
+        passed_through[len(results)] = i
         results.append((inputs.operands[i].type.shape, inputs.operands[i].type.dtype))
-    return Findings(function.with_state(structure, inputs.structure), results, echoes, None)
+    return Findings(function.with_state(structure, inputs.structure), results, passed_through, None)
 
 
 def _for_arguments(inputs: Inputs, examples: dict[Any, Example], avals: Sequence[Any]) -> Any:

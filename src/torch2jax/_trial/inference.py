@@ -12,8 +12,8 @@ from .._base import pytrees
 from .._compat import self_test, signals
 from .._devices.trial_device import trial_device
 from .._modes import locks, randomness
-from .._observe.isolation import opened
 from .._observe.learned import learned
+from .._observe.sandbox import opened
 from .._program.mesh_layout import MeshLayout
 from .._program.signature import Inputs, Signature
 from .declared import declared_results
@@ -43,9 +43,9 @@ def infer(
     found = declared_results(inputs, examples, list(map(jax.typeof, values)), layout)
     # A call that is still running could be halfway through changing the closure.
     lock = locks.lock_for(function, True) if found is None else None
-    with lock or locks.NO_LOCK, signals.deferred(), opened(inputs) as subject:
+    with lock or locks.NO_LOCK, signals.deferred(), opened(inputs) as sandbox:
         self_test.run_once()
-        tensors = subject.closure.of_type(Tensor, only_named=True)
+        tensors = sandbox.closure.of_type(Tensor, only_named=True)
         if any(map(torch.nn.parameter.is_lazy, tensors)):
             raise ValueError(
                 f"{function.name} uses a lazy module whose weights do not exist yet. Call it once "
@@ -54,13 +54,13 @@ def infer(
         if found is None:
             device = trial_device(values, tensors)
             known = functools.partial(known_values, inputs, values, examples)
-            found = run_trial(subject, device, known, examples)
-        signature = make_signature(inputs, found, subject.closure, is_split=layout is not None)
+            found = run_trial(sandbox, device, known, examples)
+        signature = make_signature(inputs, found, sandbox.closure, is_split=layout is not None)
         if shapes is not None:
             signature = with_result_shapes(signature, shapes)
         if earlier is not None and earlier.has_types_of(signature):
             signature = earlier
-        learned[signature].record(found.observations, subject, found.own_places)
+        learned[signature].record(found.observations, sandbox)
     if found.observations is not None and found.observations.draws and not inputs.is_seeded:
         randomness.warn_unseeded(function)
     pytrees.register_containers(signature.result_structure)

@@ -29,11 +29,11 @@ def make_signature(
         label, key = f"{function.name}: {function.result_label(path)}", function.state_key(path)
         if module is not None and key is not None:
             # A buffer that this run left alone may still be updated on another path.
-            if j in found.echoes and (covers_every_path or key in module.frozen):
-                forwarded.append((j, found.echoes[j]))
+            if j in found.passed_through and (covers_every_path or key in module.frozen):
+                forwarded.append((j, found.passed_through[j]))
                 continue
             state.append(key)
-            if j not in found.echoes:
+            if j not in found.passed_through:
                 updated.append(key)
         elif rows is not None and shape == () and function.options.shard_scalars:
             _check_scalar(label, shared_dtype(dtype, label), function.options.shard_scalars)
@@ -59,7 +59,8 @@ def make_signature(
     in_place = _updated_in_place(inputs, found, results, forwarded)
     types = [(operand.type, operand.torch_dtype) for operand in inputs.operands]
     behaviour = function.options.behaviour()
-    code = function.name, digest(closure), trees.outline(inputs.structure)
+    own_places = found.observations.own_places if found.observations else ()
+    code = function.name, digest(closure, own_places), trees.outline(inputs.structure)
     text = repr((code, behaviour, types, results, forwarded, in_place, inputs.x64))
     if scalars or synchronised_by:
         text += repr((scalars, synchronised_by))
@@ -100,7 +101,7 @@ def _updated_in_place(
     skipped, pairs = dict(forwarded), dict[int, int]()
     positions = [j for j in range(len(found.results)) if j not in skipped]
     for index, position in enumerate(positions):
-        i = found.updates.get(position, found.echoes.get(position))
+        i = found.updates.get(position, found.passed_through.get(position))
         if i is None or not (position in found.updates or inputs.operands[i].role is Role.STATE):
             continue
         if i not in inputs.casts and inputs.operands[i].type == results[index]:

@@ -14,7 +14,7 @@ from .._base import trees
 from .._compat import fake_tensors
 from .._compat.fake_tensors import FakeRunner
 from .._execute import failures
-from .._observe.isolation import Subject
+from .._observe.sandbox import Sandbox
 from .._program.signature import Inputs
 from ..errors import ContractError
 from . import guard, shard_rows, values
@@ -28,16 +28,16 @@ _HEADROOM = 4
 
 
 def run_trial(
-    subject: Subject,
+    sandbox: Sandbox,
     device: torch.device,
     known_values: Callable[[], list[values.Known]],
     examples: Mapping[Any, Example] = types.MappingProxyType({}),
 ) -> Findings:
     """Tries fake tensors, then each set of `known_values`, then made-up values."""
-    inputs = subject.inputs
-    without_data = functools.partial(_without_data, subject, device, FakeRunner())
+    inputs = sandbox.inputs
+    without_data = functools.partial(_without_data, sandbox, device, FakeRunner())
     with contextlib.suppress(Exception):  # A real fault fails again below, with real tensors.
-        return _with_old_cache(subject, without_data(), without_data)
+        return _with_old_cache(sandbox, without_data(), without_data)
 
     nothing: values.Known = [None] * len(inputs.arguments)
     attempts = [(known, values.MID_RANGE, True) for known in known_values()]
@@ -47,7 +47,7 @@ def run_trial(
     attempts.append((attempts[0][0], values.MID_RANGE, False))
     errors = []
     for known, style, on_copy in attempts:
-        with_data = _WithData(subject, device, known, on_copy)
+        with_data = _WithData(sandbox, device, known, on_copy)
         try:
             found = with_data.run_with_room(style)
         except torch.OutOfMemoryError as error:  # Other values would take just as much.
@@ -61,17 +61,17 @@ def run_trial(
             with contextlib.suppress(Exception):  # It need not accept these values.
                 other = with_data.run(values.VARIED)
             _require_same_shapes(inputs, examples, found, other)
-        return _with_old_cache(subject, found, functools.partial(with_data.run, style))
+        return _with_old_cache(sandbox, found, functools.partial(with_data.run, style))
     raise _with_advice(errors[0], inputs, examples, attempts[0][0])
 
 
 def _without_data(
-    subject: Subject,
+    sandbox: Sandbox,
     device: torch.device,
     fakes: FakeRunner,
     prepare: Callable[[], None] | None = None,
 ) -> Findings:
-    inputs = subject.inputs
+    inputs = sandbox.inputs
 
     def make() -> tuple[list[Tensor], set[int]]:
         tensors = [fakes.empty(o.type.shape, o.torch_dtype, device) for o in inputs.arguments]
@@ -80,17 +80,17 @@ def _without_data(
         return tensors, set()
 
     with fake_tensors.errors_unlogged():
-        return attempt(subject, device, make, fakes, True, prepare)
+        return attempt(sandbox, device, make, fakes, True, prepare)
 
 
 class _WithData:
     """Runs on the `known` values, and on made-up ones for the other arguments."""
 
     def __init__(
-        self, subject: Subject, device: torch.device, known: values.Known, on_copy: bool
+        self, sandbox: Sandbox, device: torch.device, known: values.Known, on_copy: bool
     ) -> None:
-        self._subject, self._device, self._known, self._on_copy = subject, device, known, on_copy
-        given = sum(operand.type.nbytes for operand in subject.inputs.arguments)
+        self._sandbox, self._device, self._known, self._on_copy = sandbox, device, known, on_copy
+        given = sum(operand.type.nbytes for operand in sandbox.inputs.arguments)
         self._allowance = max(_SMALLEST_ALLOWANCE, _HEADROOM * given)
 
     def run_with_room(self, style: int) -> Findings:
@@ -113,14 +113,14 @@ class _WithData:
         return None
 
     def run(self, style: int, prepare: Callable[[], None] | None = None) -> Findings:
-        subject, inputs, device = self._subject, self._subject.inputs, self._device
+        sandbox, inputs, device = self._sandbox, self._sandbox.inputs, self._device
         protect: Callable[[], Any] = contextlib.nullcontext
         if values.any_made_up(inputs, self._known):
             protect = functools.partial(guard.guarded, self._allowance)
 
         def on_rows(rows: int | None) -> Findings:
             make = functools.partial(values.arguments, inputs, self._known, style, device, rows)
-            return attempt(subject, device, make, None, self._on_copy, prepare, protect)
+            return attempt(sandbox, device, make, None, self._on_copy, prepare, protect)
 
         if (rows := shard_rows.choose(inputs, device)) is not None:
             try:
@@ -134,10 +134,10 @@ class _WithData:
         return on_rows(None)
 
 
-def _with_old_cache(subject: Subject, found: Findings, rerun: Callable[..., Findings]) -> Findings:
+def _with_old_cache(sandbox: Sandbox, found: Findings, rerun: Callable[..., Findings]) -> Findings:
     seen = found.observations
     assert seen is not None
-    label = seen.computed_earlier or old_cache(subject, seen, rerun)
+    label = seen.computed_earlier or old_cache(sandbox, seen, rerun)
     seen = dataclasses.replace(seen, computed_earlier=label)
     return dataclasses.replace(found, observations=seen)
 

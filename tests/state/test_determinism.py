@@ -1,0 +1,185 @@
+"""What a function lowers to, and its warnings, depend on neither threads nor folders."""
+
+import importlib
+import itertools
+import os
+import random
+import subprocess
+import sys
+import time
+import types
+
+import jax
+import numpy as np
+import pytest
+import torch
+from support import close
+
+from torch2jax import torch2jax, wrap_module
+from torch2jax._observe import holders
+from torch2jax.errors import ContractError, RandomnessWarning, StateWarning
+
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.host]
+X = np.array([1.0, 3.0], np.float32)
+
+
+def shared_class(body):
+    """A class whose method uses the global `JOB`, so that no trial can give it a copy of that."""
+    job = {"scale": 2.0, "loaded": 0, "calls": 0, "ready": False, "log": []}
+    names = {"__name__": "job", "JOB": job, "time": time, "random": random, "torch": torch}
+    exec(f"class Model:\n def __call__(self, x):\n  {body}", names)
+    return names["Model"], job
+
+
+def loader(job, every):
+    """Work for a thread, which counts in `job` on one of `every` turns, and keeps the counts."""
+    turns, counts = itertools.count(), []
+
+    def load():
+        if next(turns) % every == 0:
+            job["loaded"] += 1
+            counts.append(job["loaded"])
+
+    return load, counts
+
+
+@pytest.mark.parametrize("every", [1, 20])
+def test_another_threads_counter_neither_stops_fusion_nor_is_undone(busy_thread, every):
+    model, job = shared_class("time.sleep(0.003); return x * JOB['scale']")
+    load, counts = loader(job, every)
+    busy_thread(load)
+    for _ in range(4):
+        close(jax.jit(torch2jax(model(), fuse="strict"))(X), 2 * X)
+    counts = list(counts)
+    assert counts == list(range(1, len(counts) + 1))
+
+
+@pytest.mark.parametrize(
+    ("body", "label"),
+    [
+        ("JOB['calls'] += 1; return x * JOB['calls']", r"JOB\['calls'\]"),
+        ("JOB['log'].append(1); return x * len(JOB['log'])", r"JOB\['log'\]"),
+        ("y = x * JOB['ready']; JOB['ready'] = True; return y", r"JOB\['ready'\]"),
+        ("Model.calls = getattr(Model, 'calls', 0) + 1; return x", r"Model\.calls"),
+    ],
+)
+def test_its_own_change_is_found_and_undone_beside_another_threads(busy_thread, body, label):
+    model, job = shared_class(f"time.sleep(0.003); {body}")
+    busy_thread(loader(job, 1)[0])
+    with pytest.warns(StateWarning, match=f"changes {label} from call to call"):
+        jax.eval_shape(torch2jax(model()), X)
+    with pytest.raises(ContractError, match=f"changes {label}"):
+        jax.eval_shape(torch2jax(model(), fuse="strict"), X)
+    assert (job["calls"], job["log"], job["ready"]) == (0, [], False)
+    assert not hasattr(model, "calls")
+
+
+def test_a_draw_that_seldom_matters_is_noticed_beside_another_thread(busy_thread):
+    model, _ = shared_class("return x * (random.random() < 2)")
+    busy_thread(lambda: None)
+    with pytest.warns(RandomnessWarning, match="Python's random"):
+        torch2jax(model())(X)
+
+
+CHILD = """
+import hashlib, sys, threading, time, warnings
+import jax, numpy as np, torch
+from torch2jax import torch2jax
+
+JOB = {"scale": 2.0, "loaded": 0, "recent": [None]}
+
+class Model:
+    def __call__(self, x):
+        self.last = x * JOB["scale"]
+        return self.last.sum()
+
+def load(pause=float(sys.argv[1])):
+    while not done.is_set():
+        JOB["loaded"] += 1
+        JOB["recent"][0] = np.random.rand()
+        if pause:
+            time.sleep(pause)
+
+warnings.simplefilter("error")
+done = threading.Event()
+threading.Thread(target=load, daemon=True).start()
+for fuse in (False, True):
+    f = torch2jax(Model(), fuse=fuse)
+    for size in (2, 3):
+        x = np.random.rand(size).astype("f4")
+        for g in (f, jax.grad(f)):
+            text = jax.jit(g).lower(x).as_text()
+            print("custom_call" in text, hashlib.sha256(text.encode()).hexdigest())
+        jax.jit(f)(x).block_until_ready()
+done.set()
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_lower_the_same_programs_while_their_threads_are_busy():
+    def lowered(pause):
+        done = subprocess.run([sys.executable, "-c", CHILD, pause], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    first = lowered("0.0002")
+    assert [line.split()[0] for line in first] == ["True"] * 4 + ["False"] * 4
+    assert first == lowered("0.02")
+
+
+@pytest.mark.parametrize("folder", ["src", "site-packages"])
+@pytest.mark.parametrize("is_called_through_module", [False, True])
+def test_the_folder_of_a_file(folder, is_called_through_module, tmp_path, monkeypatch):
+    (place := tmp_path / folder).mkdir()
+    (place / "scaling.py").write_text('CONFIG = {"scale": 2.0}\nf = lambda x: x * CONFIG["scale"]')
+    monkeypatch.syspath_prepend(place)
+    module = importlib.import_module("scaling")
+    del sys.modules["scaling"]
+    f = torch2jax((lambda x: module.f(x)) if is_called_through_module else module.f, fuse=True)
+    close(f(X), 2 * X)
+    module.CONFIG["scale"] = 5.0
+    close(f(X), 5 * X)
+
+
+@pytest.mark.parametrize("base", [object, torch.nn.Module])
+def test_tracing_does_not_look_inside_an_unread_dataset(base, monkeypatch):
+    class Experiment(base):
+        def loss(self, x):
+            return x.square().sum()
+
+    def objects_read(records):
+        experiment, read, original = Experiment(), [], holders.read
+        experiment.records = [{"ids": [i]} for i in range(records)]
+        with monkeypatch.context() as patch:
+            patch.setattr(holders, "read", lambda value: read.append(1) or original(value))
+            close(jax.jit(torch2jax(experiment.loss))(X), 10.0)
+        return len(read)
+
+    assert objects_read(5000) <= objects_read(0) + 5
+
+
+def test_an_append_to_an_unnamed_dataset_is_still_undone():
+    box = types.SimpleNamespace(log_2=list(range(1000)))
+    with pytest.warns(StateWarning, match="changes box.log_2"):
+        jax.eval_shape(torch2jax(lambda x: getattr(box, f"log_{len(x)}").append(x) or x), X)
+    assert box.log_2 == list(range(1000))
+
+
+def test_a_modules_constants_are_tried_only_once():
+    reader, writer = os.pipe()  # No trial can undo a write to a pipe.
+
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            os.write(writer, b".")
+            return super().forward(x * self.scale * self.gain)
+
+    net = Scaled(2, 2)
+    net.scale, net.gain = torch.ones(2), torch.ones(2)
+    apply, params, state = wrap_module(net)
+    runs = []
+    for rows in (1, 2):
+        jax.eval_shape(apply, params, state, np.ones((rows, 2), np.float32))
+        runs.append(len(os.read(reader, 99)))
+    os.close(reader)
+    os.close(writer)
+    assert runs[1] == 1
