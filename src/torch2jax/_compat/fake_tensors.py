@@ -10,6 +10,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from . import torch_api
+from .torch_api import aten
+
+# Beside views and pointwise operators, these give the same layouts on every kind of device.
+_ALIKE_ON_ANY_DEVICE = {
+    *(aten.mm.default, aten.addmm.default, aten.bmm.default, aten.cat.default),
+    *(aten.index.Tensor, aten.index_select.default, aten.index_add.default, aten.scatter_add.default),
+    *(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim),
+}
 
 
 class _Layout(NamedTuple):
@@ -37,7 +45,9 @@ class FakeRunner:
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_fallback_kernels=False)
         self._mode._allow_unsafe_data_ptr_access = False  # Or an extension would read from null.
-        self._known: dict[Any, tuple[type | None, list[_Layout | int]]] = {}
+        # torch's own cache is slower than ours, and would keep an entry for every size for ever.
+        self._mode.cache_enabled = False
+        self._known: dict[Any, tuple[type | None, list[_Layout | int]] | None] = {}
 
     def empty(self, shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return FakeTensor(self._mode, torch.empty(shape, dtype=dtype, device="meta"), device)
@@ -47,6 +57,8 @@ class FakeRunner:
     ) -> Any:
         """`tensors` and `recipe` are the operands as `torch_api.split_operands` gives them."""
         key = _key(op, tensors, recipe)
+        if key is not None and key not in self._known and _is_alike_on_any_device(op, tensors):
+            self._known[key] = _run_on_meta(op, args, kwargs, tensors)
         if (known := self._known.get(key)) is not None:
             container, layouts = known
             results = [self._make(layout, tensors) for layout in layouts]
@@ -102,14 +114,40 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def _key(op: Any, tensors: Sequence[Tensor], recipe: Any) -> Any:
     """All that the layouts of the results depend on. None if it may be more than the operands'."""
-    if not torch_api.traits_of(op).depends_on_layout_alone or not all(map(_is_ordinary, tensors)):
+    is_by_layout = torch_api.traits_of(op).depends_on_layout_alone
+    if op is aten.index.Tensor:  # Only a mask makes its shape depend on the data.
+        is_by_layout = all(t.dtype in (torch.int32, torch.int64) for t in tensors[1:])
+    if not is_by_layout or not all(map(_is_ordinary, tensors)):
         return None
-    devices = [t.fake_device if type(t) is FakeTensor else t.device for t in tensors]
     layouts = [(t.shape, t.stride(), t.dtype) for t in tensors]
-    return recipe, torch.get_default_dtype(), *layouts, *devices
+    return recipe, torch.get_default_dtype(), *layouts, *map(_device, tensors)
 
 
-def _describe(result: Any, operands: Sequence[Tensor]) -> tuple[Any, list[_Layout | int]] | None:
+def _device(tensor: Tensor) -> torch.device:
+    return tensor.fake_device if type(tensor) is FakeTensor else tensor.device
+
+
+def _is_alike_on_any_device(op: Any, tensors: Sequence[Tensor]) -> bool:
+    is_simple = op.is_view or torch.Tag.pointwise in op.tags or op in _ALIKE_ON_ANY_DEVICE
+    return is_simple and not op._schema.is_mutable and len(set(map(_device, tensors))) == 1
+
+
+def _run_on_meta(op: Any, args: tuple, kwargs: dict, tensors: Sequence[Tensor]) -> Any:
+    """The layouts of the results. Meta tensors have no device, and are several times quicker."""
+    with torch._C._DisableTorchDispatch():
+        metas = {
+            id(t): torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+            for t in tensors
+        }
+        args, kwargs = torch_api.map_tensors(lambda t: metas[id(t)], (args, kwargs))
+        result = op(*args, **kwargs)
+    return _describe(result, [metas[id(t)] for t in tensors], _device(tensors[0]))
+
+
+def _describe(
+    result: Any, operands: Sequence[Tensor], device: torch.device | None = None
+) -> tuple[Any, list[_Layout | int]] | None:
+    """`device` is the one that meta tensors stand for."""
     container = type(result) if type(result) in (tuple, list) else None
     storages = [torch_api.storage_id(t) for t in operands]
     layouts: list[_Layout | int] = []
@@ -118,7 +156,7 @@ def _describe(result: Any, operands: Sequence[Tensor]) -> tuple[Any, list[_Layou
         if same:
             layouts.append(same[0])
             continue
-        if type(t) is not FakeTensor or not _is_ordinary(t):
+        if type(t) is not (Tensor if device else FakeTensor) or not _is_ordinary(t):
             return None
         storage, offset, base = torch_api.storage_id(t), int(t.storage_offset()), None
         if storage in storages:
@@ -126,7 +164,7 @@ def _describe(result: Any, operands: Sequence[Tensor]) -> tuple[Any, list[_Layou
             offset -= int(operands[base].storage_offset())
         if (t.dtype != operands[base].dtype) if base is not None else offset:
             return None
-        layouts.append(_Layout(t.shape, t.stride(), offset, t.dtype, t.fake_device, base))
+        layouts.append(_Layout(t.shape, t.stride(), offset, t.dtype, device or t.fake_device, base))
     return container, layouts
 
 
