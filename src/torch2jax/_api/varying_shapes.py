@@ -26,15 +26,19 @@ def take_results(
 ) -> list[Tensor] | None:
     """What the function returned, if `error` only says that the shapes differ, and they may."""
     results, options = vars(error).pop("results", None), signature.function.options
-    if signature.declared or options.batch_axes is not None or options.out_specs is not None:
-        return None  # These options promise shapes.
+    promises_shapes = options.batch_axes is not None or options.out_specs is not None
+    if results is None or promises_shapes or signature.declared:
+        return None
     values = list(map(jax_api.concrete, operands))  # A row of a `vmap` has none.
     if any(v is None or (isinstance(v, jax.Array) and len(v.devices()) > 1) for v in values):
         return None
-    if results is not None and Task.of(Call(signature)).has_side_effect:
+    if Task.of(Call(signature)).has_side_effect:
         # JAX keeps the outcome of the last program with an effect on each device, and would raise
         # this error again in `effects_barrier` or at exit. A program that succeeds replaces it.
         _harmless_effect(jax.device_put(0, _committed_device(values)))
+    if jax_api.outermost_trace() is not None and not _may_run_again(signature):
+        error.add_note("To differentiate it, torch2jax would have to repeat its side effects.")
+        return None
     return results
 
 
@@ -54,7 +58,7 @@ def _committed_device(values: Sequence[Any]) -> Any:
     return next((device for x in committed for device in x.devices()), None)
 
 
-def may_run_again(signature: Signature) -> bool:
+def _may_run_again(signature: Signature) -> bool:
     seen = learned[signature].observations
     changes_something = seen is None or bool(seen.changed or seen.host_generator)
     return may_repeat(signature) and not changes_something
@@ -66,4 +70,4 @@ def needs_trial_each_time(signature: Signature) -> bool:
     if seen is None or not seen.reads_sizes or signature.function.options.has_side_effect:
         return False
     is_transformed = jax_api.outermost_trace() is not None
-    return is_transformed and jax_api.is_eager() and not may_run_again(signature)
+    return is_transformed and jax_api.is_eager() and not _may_run_again(signature)

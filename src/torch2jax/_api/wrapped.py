@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from .._execute import failures
 from .._primitive import startup, unclaimed
 from .._program.function import Function
 from .._trial.examples import Example
+from ..errors import ContractError
 from . import symbolic_rows, varying_shapes
 from .specialisation import Specialisation
 from .updated_arguments import note_use, with_stand_ins
@@ -116,29 +118,21 @@ class Wrapped:
             note_use(self._function, specialisation.updated_containers, arrays)
         operands = arrays if key is None else (*arrays, key)
         try:
-            outputs = specialisation.staged.run(*operands)
-        except (ValueError, RuntimeError) as error:
-            own = failures.original(error)
-            if own is None:
-                raise
-            results = varying_shapes.take_results(own, specialisation.signature, operands)
+            outputs = _run(specialisation, operands)
+        except ContractError as error:  # See `varying_shapes.py`.
+            results = varying_shapes.take_results(error, specialisation.signature, operands)
             if results is None:
-                raise own from own.__cause__
-        else:
-            return specialisation.staged.result(outputs, arrays)
-
-        # The results have other shapes than last time. See `varying_shapes.py`.
-        if jax_api.outermost_trace() is None:
-            outputs = varying_shapes.as_arrays(results, specialisation.signature, operands)
-        elif varying_shapes.may_run_again(specialisation.signature):
-            shapes = tuple(tuple(tensor.shape) for tensor in results)
-            resized = self._specialisations.get((identity, shapes))
-            if resized is None or resized.is_stale():
-                resized = self._specialise((identity, shapes), structure, arrays, key, shapes)
-            specialisation, outputs = resized, resized.staged.run(*operands)
-        else:
-            own.add_note("To differentiate it, torch2jax would have to repeat its side effects.")
-            raise own from None
+                raise
+            if jax_api.outermost_trace() is None:
+                outputs = varying_shapes.as_arrays(results, specialisation.signature, operands)
+            else:
+                shapes = tuple(tuple(tensor.shape) for tensor in results)
+                specialisation = self._specialisations.get((identity, shapes))
+                if specialisation is None or specialisation.is_stale():
+                    specialisation = self._specialise(
+                        (identity, shapes), structure, arrays, key, shapes
+                    )
+                outputs = _run(specialisation, operands)
         return specialisation.staged.result(outputs, arrays)
 
     def _like_example(self, position: int, value: Any) -> Any:
@@ -213,6 +207,17 @@ class Wrapped:
 
     def __repr__(self) -> str:
         return f"<torch2jax function {self._function.name}>"
+
+
+def _run(specialisation: Specialisation, operands: Sequence[Any]) -> list[Any]:
+    """An eager call raises the function's own exception, and not XLA's report of it."""
+    try:
+        return specialisation.staged.run(*operands)
+    except (ValueError, RuntimeError) as error:
+        own = failures.original(error)
+        if own is None:
+            raise
+        raise own from own.__cause__
 
 
 def _rebuild(fn: Any, name: str, options: Any, module: Any, examples: Any) -> Wrapped:
