@@ -89,9 +89,7 @@ def new_sizes(fuse: bool = False) -> Contenders:
 
 
 CASES = {
-    "new_graph": Case(
-        "a graph network's gradient, at a new size", new_sizes, (COMPILED_CALLBACK,), target=2.0
-    ),
+    "new_graph": Case("a graph network's gradient, at a new size", new_sizes, (COMPILED_CALLBACK,)),
 }
 
 

@@ -53,15 +53,22 @@ class _Operators(randomness.TransparentMode):
         self.has_read_data = False
         self.refusal: tuple[Any, int] | None = None
         self._allowance = allowance
+        self._predicted: dict[Any, int] = {}  # A model repeats its operators in each layer.
         self._live: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # Storages.
 
     def dispatch(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         with torch_api.without_function_modes():
-            tensors = torch_api.split_operands(op, args, kwargs)[0]
+            tensors, recipe = torch_api.split_operands(op, args, kwargs)
             self.has_read_data |= _may_give_size(op, tensors)
             is_counted = self.has_read_data and not op.is_view
             if is_counted:
-                needed = sum(self._live.values()) + _new_bytes(op, args, kwargs, tensors)
+                key = (
+                    recipe,
+                    *((tensor.shape, tensor.dtype) for tensor in tensors if not tensor.is_nested),
+                )
+                if key not in self._predicted or torch_api.traits_of(op).reads_value:
+                    self._predicted[key] = _new_bytes(op, args, kwargs, tensors)
+                needed = sum(self._live.values()) + self._predicted[key]
                 if needed > self._allowance:
                     self.refusal = op, needed
                     raise TooLarge(op, needed)
