@@ -58,10 +58,16 @@ def test_too_large_a_run_is_refused_and_examples_are_asked_for(grow, small_allow
     assert jax.eval_shape(torch2jax(fn, tensor(x)), x).shape == ()
 
 
+def test_a_huge_size_is_refused_even_if_all_made_up_values_give_it():
+    f = torch2jax(lambda x: torch.ones(1 if x[0].item() == 77 else HUGE).sum())
+    with pytest.raises(MemoryError, match="was not run"):
+        jax.eval_shape(f, jnp.ones(2))
+
+
 def test_a_refusal_that_the_function_catches_still_counts():
     def fn(x):
         try:
-            return torch.ones(HUGE + int(1000 * x[0]))
+            return torch.ones(HUGE + int(x[0]))
         except MemoryError:
             return x
 
@@ -74,7 +80,7 @@ def test_a_large_size_that_any_data_needs_is_allowed(small_allowance):
         x = x * x.max().item()
         return (x[:, None] * x).sum() + (x[:, None, None] * x[:, None] * x[:8]).sum()
 
-    x = normal(600)
+    x = normal(400)
     close(jax.jit(torch2jax(fn))(x), fn(tensor(x)), 1e-2)
 
 

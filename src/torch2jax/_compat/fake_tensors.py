@@ -14,8 +14,9 @@ from .torch_api import aten
 
 # Beside views and pointwise operators, these give the same layouts on every kind of device.
 _ALIKE_ON_ANY_DEVICE = {
-    *(aten.mm.default, aten.addmm.default, aten.bmm.default, aten.cat.default),
-    *(aten.index.Tensor, aten.index_select.default, aten.index_add.default, aten.scatter_add.default),
+    *(aten.mm.default, aten.addmm.default, aten.bmm.default),
+    *(aten.cat.default, aten.scatter_add.default),
+    *(aten.index.Tensor, aten.index_select.default, aten.index_add.default),
     *(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim),
 }
 

@@ -20,6 +20,8 @@ from .._modes import randomness
 
 _TO_PYTHON = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _INDEX_DTYPES = (torch.int32, torch.int64)
+# These return as many 8-byte elements as this function of their first operand says.
+_SIZED_BY_VALUES = {aten.repeat_interleave.Tensor: Tensor.sum, aten.bincount.default: Tensor.max}
 # On a GPU these assert something about an operand that is no index, such as a probability.
 _ASSERT_ON_VALUES = {
     *(aten._assert_async.default, aten._assert_async.msg, aten.binary_cross_entropy.default),
@@ -62,11 +64,8 @@ class _Operators(randomness.TransparentMode):
             self.has_read_data |= _may_give_size(op, tensors)
             is_counted = self.has_read_data and not op.is_view
             if is_counted:
-                key = (
-                    recipe,
-                    *((tensor.shape, tensor.dtype) for tensor in tensors if not tensor.is_nested),
-                )
-                if key not in self._predicted or torch_api.traits_of(op).reads_value:
+                key = recipe, *((t.shape, t.dtype) for t in tensors if not t.is_nested)
+                if key not in self._predicted or op in _SIZED_BY_VALUES:
                     self._predicted[key] = _new_bytes(op, args, kwargs, tensors)
                 needed = sum(self._live.values()) + self._predicted[key]
                 if needed > self._allowance:
@@ -106,15 +105,11 @@ def _may_give_size(op: Any, tensors: list[Tensor]) -> bool:
 
 def _new_bytes(op: Any, args: tuple, kwargs: dict[str, Any], tensors: list[Tensor]) -> int:
     """What the operator would allocate for its results, found without running it."""
-    if op is aten.repeat_interleave.Tensor:
-        return 8 * int(tensors[0].sum())
-    if op is aten.bincount.default:
-        return 8 * int(tensors[0].max()) if tensors[0].numel() else 0
-    # The other results that depend on data, as that of `nonzero` does, are about as large as the
-    # operand at most. They are counted once they exist.
-    if op.namespace != "aten" or (
-        torch_api.traits_of(op).reads_value and _may_give_size(op, tensors)
-    ):
+    if op in _SIZED_BY_VALUES:
+        return 8 * int(_SIZED_BY_VALUES[op](tensors[0])) if tensors[0].numel() else 0
+    # Other sizes that depend on data, as with `nonzero`, are about the operand's at most. Those
+    # results, and an extension's, are counted once they exist.
+    if _may_give_size(op, tensors):
         return 0
     named = torch_api.operator_arguments(op, args, kwargs)
     on_meta = {name: value for name, value in kwargs.items() if name != "generator"}

@@ -25,6 +25,7 @@ from .old_caches import old_cache
 # A run on made-up values may hold this many bytes, or this many times the size of its arguments.
 _SMALLEST_ALLOWANCE = 256 << 20
 _HEADROOM = 4
+_LARGEST_GROWTH = 16  # Of that allowance, for a function that needs more whatever the values are.
 
 
 def run_trial(
@@ -95,14 +96,15 @@ class _WithData:
 
     def run_with_room(self, style: int) -> Findings:
         """A size that is the same for very different values is one that real data needs too."""
+        ceiling = _LARGEST_GROWTH * self._allowance
         while True:
             try:
                 return self.run(style)
             except guard.TooLarge as refusal:
                 refusal.__traceback__ = None  # Its frames hold the tensors of the run.
-                if refusal.needed != self._refused_size(values.VARIED):
+                if refusal.needed > ceiling or refusal.needed != self._refused_size(values.VARIED):
                     raise
-                self._allowance = _HEADROOM * refusal.needed
+                self._allowance = min(_HEADROOM * refusal.needed, ceiling)
 
     def _refused_size(self, style: int) -> int | None:
         with contextlib.suppress(Exception):  # It need not accept these values.
