@@ -78,24 +78,18 @@ def mappings_of(task: Task) -> dict[str, Mapping]:
     return found
 
 
-class GraphUse(NamedTuple):
-    """What one call did with a CUDA graph."""
-
-    captured: bool = False
-    replayed: bool = False
-    staged: int = 0  # The number of operands that were copied in for the replay.
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class LoggedCall:
     task: Task
     device: torch.device
-    seconds: float  # On the host.
     took_lock: bool
     was_observed: bool
-    recomputations: list[Recomputation]
-    graph: GraphUse
-    gpu_lag: float  # The seconds for which the GPU went on working after the host was done.
+    seconds: float = 0  # On the host.
+    gpu_lag: float = 0  # The seconds for which the GPU went on working after the host was done.
+    recomputation: Recomputation | None = None
+    captured: bool = False  # As a CUDA graph.
+    replayed: bool = False
+    staged: int = 0  # The number of operands that were copied in for the replay.
 
 
 _thread = threading.local()
@@ -115,17 +109,17 @@ def logging() -> Iterator[list[LoggedCall]]:
 
 
 @contextlib.contextmanager
-def entry(task: Task, device: torch.device, took_lock: bool, was_observed: bool) -> Iterator[None]:
-    """Adds the call that is made inside the block to the open logs."""
-    _wait_for(device)
-    _thread.causes, _thread.graph, start = list[Recomputation](), GraphUse(), time.perf_counter()
+def entry(call: LoggedCall) -> Iterator[None]:
+    """Times the call that is made inside the block, and adds it to the open logs."""
+    _wait_for(call.device)
+    _thread.call, start = call, time.perf_counter()
     try:
         yield
     finally:
-        seconds, causes = time.perf_counter() - start, vars(_thread).pop("causes")
-        notes = causes, _thread.graph, _wait_for(device)
+        del _thread.call
+        call.seconds, call.gpu_lag = time.perf_counter() - start, _wait_for(call.device)
         for calls in open_logs:
-            calls.append(LoggedCall(task, device, seconds, took_lock, was_observed, *notes))
+            calls.append(call)
 
 
 def _wait_for(device: torch.device) -> float:
@@ -136,10 +130,12 @@ def _wait_for(device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def note_graph_use(use: GraphUse) -> None:
-    _thread.graph = use
+def note(**fields: object) -> None:
+    """Sets fields of the call that this thread is logging, if it is logging one."""
+    if hasattr(_thread, "call"):
+        vars(_thread.call).update(fields)
 
 
 def note_recomputation(totals: TaskLog, cause: Recomputation) -> None:
     totals.recomputations[cause] += 1
-    getattr(_thread, "causes", []).append(cause)
+    note(recomputation=cause)

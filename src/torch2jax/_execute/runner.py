@@ -50,7 +50,7 @@ class Runner:
             self._learned.note_device(queue.platform)
         if log.open_logs:
             took_lock, is_observed = self._lock(queue) is not None, self._learned.policy.observe
-            with log.entry(self.task, queue.device, took_lock, is_observed):
+            with log.entry(log.LoggedCall(self.task, queue.device, took_lock, is_observed)):
                 self._serve(frame, queue)
         else:
             self._serve(frame, queue)

@@ -120,13 +120,13 @@ def _graphs(signature: Signature, calls: Sequence[LoggedCall]) -> Iterator[Findi
     if cause := next(filter(None, (log_of(call.task).graph_refusal for call in on_gpus)), None):
         yield Finding("graph", f"It runs as an ordinary call, because {cause}.")
         return
-    replays = [call for call in on_gpus if call.graph.replayed]
-    captures = sum(call.graph.captured for call in on_gpus)
+    replays = [call for call in on_gpus if call.replayed]
+    captures = sum(call.captured for call in on_gpus)
     others = len(on_gpus) - len(replays) - captures
     text = (
         f"{_count(len(replays), 'replay')}, {_count(captures, 'capture')} and "
         f"{_count(others, 'ordinary call')}. Staging copies: "
-        f"{sum(call.graph.staged for call in replays):,} of arguments that move, "
+        f"{sum(call.staged for call in replays):,} of arguments that move, "
         f"and {sum(len(call.task.kept) for call in replays):,} of results."
     )
     remedy = "Run it again: a graph is replayed once it has been captured and checked."
@@ -224,7 +224,7 @@ def _backward(calls: Sequence[LoggedCall]) -> Iterator[Finding]:
         yield Finding(
             "backward", text, "jax.checkpoint trades that memory for a second forward pass."
         )
-    causes = collections.Counter(cause for call in calls for cause in call.recomputations)
+    causes = collections.Counter(call.recomputation for call in calls if call.recomputation)
     for cause, count in causes.items():
         text = f"The forward pass ran again {_count(count, 'time')}, because {cause.value}."
         remedy = _RECOMPUTATION_REMEDIES.get(cause, "With fuse=True, XLA merges the two passes.")

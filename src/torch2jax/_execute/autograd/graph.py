@@ -46,7 +46,7 @@ class Outline:
     node_count: int
     nodes_made: int  # By the run, including nodes that no output uses.
     is_small: bool  # The inputs and outputs are cheap to copy and to keep.
-    nbytes: int = 0  # What the graph keeps alive. See `Graph.measure`.
+    nbytes: int  # What the graph keeps alive. See `Graph.measure`.
     findings: Any = None  # Those of `checks/cuts.py`, if a run of this kind was watched.
 
     @property
@@ -129,6 +129,8 @@ class Graph:
         has_path = tuple(t.requires_grad for t in outputs)
         nodes, tensors = self._nodes(), (*inputs, *outputs)
         self.opaque_nodes = list(filter(linearity.is_opaque, nodes))
+        nbytes = sum(t.numel() * t.itemsize for t in tensors)
+        is_small = len(tensors) <= _FEW_TENSORS and nbytes <= _SMALL_BYTES
         return Outline(
             input_types={i: _type(inputs[i]) for i in self.wrt},
             output_types=list(map(_type, outputs)),
@@ -137,7 +139,8 @@ class Graph:
             reaches_an_input=not nodes.isdisjoint(self.entry_nodes().values()),
             node_count=len(nodes),
             nodes_made=nodes_made,
-            is_small=len(tensors) <= _FEW_TENSORS and sum(map(_nbytes, tensors)) <= _SMALL_BYTES,
+            is_small=is_small,
+            nbytes=nbytes if is_small else 0,  # For the copies that later graphs will hold.
         )
 
     def entry_nodes(self) -> dict[int, Any]:
@@ -162,16 +165,13 @@ class Graph:
         return is_plain and self._saved is not None and self.outline.reaches_an_input
 
     def measure(self, except_in: Sequence[Tensor]) -> None:
-        """Sets `outline.nbytes`. The tensors `except_in` would live without the graph."""
-        nbytes = _GRAPH_BYTES + self.outline.node_count * _NODE_BYTES
-        if self._saved is not None:
-            nbytes += self._saved.count * _SAVED_TENSOR_BYTES
-            nbytes += self._saved.nbytes(self.functions, except_in)
-        if self.outline.is_small and self.is_typical:  # The graphs after this one hold copies.
-            nbytes += sum(
-                map(_nbytes, (*self.outline.input_types.values(), *self.outline.output_types))
+        """Completes `outline.nbytes`. The tensors `except_in` would live without the graph."""
+        outline, saved = self.outline, self._saved
+        outline.nbytes += _GRAPH_BYTES + outline.node_count * _NODE_BYTES
+        if saved is not None:
+            outline.nbytes += saved.count * _SAVED_TENSOR_BYTES + saved.nbytes(
+                self.functions, except_in
             )
-        self.outline.nbytes = nbytes
 
     def attached(self, inputs: Sequence[Tensor]) -> "Graph":
         """A context in which the graph can run backward. `inputs` equal those that it recorded."""
@@ -296,10 +296,6 @@ def _node(port: Port | None) -> Any:
 
 def _type(tensor: Tensor) -> TensorType:
     return TensorType(tensor.shape, tensor.dtype, tensor.device)
-
-
-def _nbytes(like: Tensor | TensorType) -> int:
-    return like.shape.numel() * like.dtype.itemsize
 
 
 def _grad(

@@ -4,6 +4,7 @@ A tape only ever saves time: the backward call has the inputs too, and recompute
 """
 
 import collections
+import dataclasses
 import itertools
 import os
 import secrets
@@ -46,17 +47,16 @@ class Queue(NamedTuple):
         return CPU if self.platform == "cpu" else torch.device(self.platform, self.ordinal)
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Tape:
-    __slots__ = ("displaced", "graph", "nbytes", "owner", "program", "queue", "shape", "thread")
-
-    def __init__(
-        self, graph: Any, program: Any, shape: tuple, owner: str, queue: Queue, nbytes: int
-    ) -> None:
-        """`shape` is that of its ticket, and `owner` is a label for `drop_all`."""
-        self.graph, self.program, self.shape = graph, program, shape
-        self.owner, self.queue, self.nbytes = owner, queue, nbytes
-        self.thread = threading.get_ident()
-        self.displaced = 0  # The bytes of newer tapes that were evicted in its place.
+    graph: Any
+    program: Any
+    shape: tuple[int, ...]  # That of its ticket.
+    owner: str  # A label for `drop_all`.
+    queue: Queue
+    nbytes: int
+    thread: int = dataclasses.field(default_factory=threading.get_ident)
+    displaced: int = 0  # The bytes of newer tapes that were evicted in its place.
 
 
 class _Shelf:

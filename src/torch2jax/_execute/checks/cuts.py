@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._compat import autograd_api, torch_api
 from ..autograd.graph import Graph
-from .dataflow import is_inexact, memory_of, takes_only_a_type, tensors_in
+from .dataflow import is_inexact, memory_of, takes_only_a_type
 
 
 class Way(enum.Enum):
@@ -142,7 +142,7 @@ class ValueFlow(TorchFunctionMode):
             self._escape(func, args[0], result)
             return
         is_write = func in (Tensor.__setitem__, _SET_DATA)
-        targets = list(filter(is_inexact, tensors_in(args[0] if is_write else result)))
+        targets = list(filter(is_inexact, torch_api.tensors_in(args[0] if is_write else result)))
         if not targets:
             return
         name = getattr(func, "__name__", "")
@@ -177,7 +177,7 @@ class ValueFlow(TorchFunctionMode):
         if func is torch.autograd.grad or func == _GET_GRAD:
             return Way.GRADIENT
         if func in _COPY and torch.is_grad_enabled():
-            copied = (t for t in tensors_in(args[func is Tensor.new_tensor :]))
+            copied = (t for t in torch_api.tensors_in(args[func is Tensor.new_tensor :]))
             return Way.COPY if any(torch_api.unwrapped(t).requires_grad for t in copied) else None
         return None
 

@@ -3,22 +3,13 @@
 None of this reads a tensor's data, so it works on tensors that have none.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from ..._compat import torch_api
 from ..._modes.randomness import TransparentMode
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Those in an operator's arguments or results."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -46,5 +37,5 @@ class Reads(TransparentMode):
 
     def dispatch(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if not (op.is_view or takes_only_a_type(op.overloadpacket.__name__)):
-            self.found |= any(map(self._is_wanted, tensors_in((*args, *kwargs.values()))))
+            self.found |= any(map(self._is_wanted, torch_api.tensors_in((args, kwargs))))
         return op(*args, **kwargs)

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..._compat import autograd_api, torch_api
 from ..._modes.randomness import TransparentMode
 from ..autograd.graph import Graph
-from .dataflow import is_inexact, memory_of, takes_only_a_type, tensors_in
+from .dataflow import is_inexact, memory_of, takes_only_a_type
 
 # The derivative of their results is zero wherever it exists, so those do count as constants.
 _STEPS = frozenset(
@@ -57,7 +57,7 @@ class HiddenValues(TransparentMode):
         def after(name: str) -> Callable[[Any, Any], None]:
             def hook(produced: Any, received: Any) -> None:
                 self._in_backward = False
-                if any(memory_of(t) in self._spoilt for t in tensors_in(produced)):
+                if any(memory_of(t) in self._spoilt for t in torch_api.tensors_in(produced)):
                     faulty.append(name)
 
             return hook
@@ -72,9 +72,11 @@ class HiddenValues(TransparentMode):
     def dispatch(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         with torch_api.without_function_modes():
-            sources = list(filter(is_inexact, tensors_in((*args, *kwargs.values()))))
+            sources = list(filter(is_inexact, torch_api.tensors_in((*args, *kwargs.values()))))
             written = torch_api.tensors_written(op, args, kwargs)
-            targets = [memory_of(t) for t in (*tensors_in(result), *written) if is_inexact(t)]
+            targets = [
+                memory_of(t) for t in (*torch_api.tensors_in(result), *written) if is_inexact(t)
+            ]
             self._follow(op, sources, targets)
         return result
 

@@ -104,7 +104,7 @@ class TaskGraphs(_core.Replayer):
         found = next((g for g in self._graphs if g.core.fits(frame, forward)), None)
         if found is not None and found.is_checked:
             self._replay(found, frame, operands)
-            log.note_graph_use(log.GraphUse(replayed=True, staged=found.staged))
+            log.note(replayed=True, staged=found.staged)
             if self.is_derivative and not forward:
                 log.note_recomputation(log.log_of(self._task), log.Recomputation.REPLAYED)
             return [None] * len(self._task.outputs)
@@ -234,7 +234,7 @@ class TaskGraphs(_core.Replayer):
         is_direct = bool(executable) and not generators.in_use
         captured = _Captured(core, graph, generators, len(staged), dtypes, held, is_direct)
         self._keep([*self._graphs[1 - MOST_GRAPHS :], captured])
-        log.note_graph_use(log.GraphUse(captured=True))
+        log.note(captured=True)
 
     def _check(
         self, found: _Captured, frame: _core.Frame, operands: Sequence[Tensor], expected: list[Any]
