@@ -2,9 +2,14 @@
 
 import dataclasses
 import importlib.util
+import inspect
+import os
+import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -37,6 +42,26 @@ class Case:
 
 def torch_device() -> torch.device:
     return torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
+
+
+def machine() -> str:
+    device = jax.devices()[0]
+    where = f"{os.cpu_count()} CPU cores" if device.platform == "cpu" else device.device_kind
+    versions = f"JAX {jax.__version__}, torch {torch.__version__}"
+    return f"{where}, Python {platform.python_version()}, {versions}"
+
+
+def environment_for_workers() -> dict[str, str]:
+    """The peer needs ninja, which lies beside the interpreter."""
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def cache_name() -> str:
+    """What a transformers model calls its cache, as an argument and in its result."""
+    from transformers import LlamaForCausalLM
+
+    parameters = inspect.signature(LlamaForCausalLM.forward).parameters
+    return "cache" if "cache" in parameters else "past_key_values"  # Before 5.27.
 
 
 def peer() -> Any:

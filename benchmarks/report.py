@@ -22,6 +22,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
+def first_line(text: str) -> str:
+    """Short enough for a table's cell."""
+    return text.strip().partition("\n")[0].replace("|", "/")[:200]
+
+
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 

@@ -14,13 +14,14 @@ import cases_gradients
 import cases_jax2torch
 import cases_large
 import cases_models
+import cases_sizes
 import harness
 import jax
 import memory
 import torch
 
 CASES = cases_calls.CASES | cases_models.CASES | cases_devices.CASES | cases_jax2torch.CASES
-CASES |= cases_large.CASES
+CASES |= cases_large.CASES | cases_sizes.CASES
 CASES |= cases_fusion.CASES | cases_gradients.CASES | cases_gpu.CASES
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ class Guard(randomness.TransparentMode):
         self.cause: str | None = None  # In case the function catches even `NotReplayable`.
         self.draws = False
         self.dtypes: set[torch.dtype] = set()
+        self.written: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._read: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def dispatch(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -43,6 +44,9 @@ class Guard(randomness.TransparentMode):
                 self.dtypes.add(tensor.dtype)
                 if (storage := torch_api.storage_of(tensor)) is not None:
                     self._read[torch_api.storage_id(tensor)] = weakref.ref(storage)
+            if torch_api.is_plain_operator(op) and torch_api.traits_of(op).may_write:
+                targets = map(torch_api.storage_of, torch_api.tensors_written(op, args, kwargs))
+                self.written.update(storage for storage in targets if storage is not None)
             return op(*args, **kwargs)
 
     def _objection(self, op: Any, args: tuple, kwargs: dict, tensors: list[Tensor]) -> str | None:

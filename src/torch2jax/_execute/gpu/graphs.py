@@ -219,6 +219,9 @@ class TaskGraphs(_core.Replayer):
             for storage in guard.surviving_storages()
             if id(storage) not in ours and not any(storage.data_ptr() in r for r in ranges)
         ]
+        # The observed call has shown only what the forward pass writes.
+        if not task.signature.function.options.assume_pure and guard.written & set(outside):
+            raise NotReplayable("it writes to a tensor that outlives the call")
         self.checks = conditions.checks(task, device, [s for s in outside if not s.is_cuda])
 
         executable = getattr(graph, "raw_cuda_graph_exec", lambda: 0)()  # From torch 2.9 on.
