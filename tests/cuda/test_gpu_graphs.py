@@ -122,6 +122,10 @@ def test_large_arguments_that_take_turns_each_get_a_pair_of_graphs(gpu, nothing_
     assert replays(lambda: [step(x) for x in arrays])
 
 
+def test_small_constants_from_the_host():
+    check(lambda f: f, lambda x: x * torch.tensor(2.5) + torch.tensor([1, 2, 3, 4]))
+
+
 def test_it_has_no_effect_on_a_cpu():
     x = jax.device_put(normal(3), jax.devices("cpu")[0])
     f = torch2jax(torch.sin, cuda_graph=True)
@@ -226,6 +230,14 @@ def test_shards_replay_on_their_own_gpus(gpus, name):
     check(transform, mlp(pairs[0][1]), lambda i: (np.asarray(normal(4, 4, seed=i)),), python=True)
 
 
+@pytest.mark.parametrize("name", ["gradient", "gradient_of_scan"])
+def test_dropout_with_batch_axes(gpus, name):
+    rows = jax.NamedSharding(jax.sharding.Mesh([device for device, _ in gpus(2)], "i"), jax.P("i"))
+    transform = lambda f: lambda x, key: TRANSFORMS[name](lambda x: f(x, rng=key))(x)
+    arguments = lambda i: (jax.device_put(normal(4, 4), rows), jax.random.key(i))
+    check(transform, F.dropout, arguments, python=True, batch_axes=0)
+
+
 def test_threads_share_the_graphs(gpu):
     net, results = mlp(gpu), {}
     step = check(TRANSFORMS["gradient"], net)
@@ -280,6 +292,23 @@ def test_a_change_to_the_closure_shows_at_once(gpu, name):
         CHANGES[name](module)
 
 
+def test_a_hook_on_every_module_shows_at_once(gpu):
+    step, x = check(lambda f: f, nn.Tanh()), normal(3, 4)
+    step(x)
+    with nn.modules.module.register_module_forward_hook(lambda _module, _args, y: y + 1):
+        close(step(x), np.tanh(x) + 1)
+
+
+def test_a_gradient_follows_weights_that_torch_updates_between_steps(gpu):
+    net = mlp(gpu)
+
+    def arguments(i):
+        net[0].weight.detach().mul_(0.9)
+        return (normal(3, 4, seed=i),)
+
+    check(TRANSFORMS["gradient"], net, arguments)
+
+
 def test_a_caller_on_another_stream_is_ordered_with_the_replay(gpu):
     weight, x = torch.ones(4, device=gpu), normal(4)
     step = check(lambda f: f, lambda x: x * weight, lambda i: (x,))
@@ -323,7 +352,7 @@ def swallowing(x):
         (lambda x: x + x[x > 0].sum(), "index.*waits for values"),
         (swallowing, "waits for values"),
         (lambda x: x + torch.from_numpy(np.sin(x.cpu().numpy())).to(x.device), "copies between"),
-        (lambda x: x + torch.tensor([1.0, 2, 3, 4]).to(x.device), "copies between"),
+        (lambda x: x + torch.ones(99, device="cpu").to(x.device).sum(), "copies between"),
         (on_default_stream, "on another stream"),
         (lambda x: torch.cuda.synchronize() or x + 1, "capture failed"),
         (lambda x: x + torch.tensor([1.0, 2, 3, 4], device=x.device), "capture failed"),
@@ -334,7 +363,10 @@ def test_what_a_graph_cannot_hold(fn, cause):
     falls_back(fn, cause)
 
 
-def test_a_sync_in_the_backward_pass_ends_the_graphs_of_both_passes():
+@pytest.mark.parametrize("cause", ["waits for values", "writes to a tensor"])
+def test_a_backward_pass_that_cannot_be_replayed_ends_the_graphs_of_both_passes(gpu, cause):
+    total = torch.zeros((), device=gpu)
+
     class Square(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -343,10 +375,12 @@ def test_a_sync_in_the_backward_pass_ends_the_graphs_of_both_passes():
 
         @staticmethod
         def backward(ctx, grad):
-            return 2 * ctx.saved_tensors[0] * grad * bool(grad.isfinite().all())
+            total.add_(1) if cause == "writes to a tensor" else total.item()
+            return 2 * ctx.saved_tensors[0] * grad
 
     transform = lambda f: jax.grad(lambda x: f(x).sum())
-    falls_back(Square.apply, "waits for values", WARM, lambda x: 2 * x, transform)
+    falls_back(Square.apply, cause, WARM, lambda x: 2 * x, transform)
+    assert total == (WARM if cause == "writes to a tensor" else 0)
 
 
 @torch.library.custom_op("test_gpu_graphs::double", mutates_args=())
@@ -399,6 +433,7 @@ def test_addresses_that_never_come_again(nothing_staged):
 
 
 def graph_bytes():
+    gc.collect()  # This frees the runners of dropped wrappers, and the next one frees their graphs.
     gc.collect()
     torch.cuda.empty_cache()
     segments = torch.cuda.memory_snapshot()

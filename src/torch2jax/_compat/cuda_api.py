@@ -52,7 +52,12 @@ def new_event() -> Any:
 
 
 def setting_probes(ordinal: int) -> list[tuple[Any, Any]]:
-    """Compiled functions with their arguments, which read the stream and what chooses kernels."""
+    """Compiled functions with their arguments, which read what decides torch's kernels.
+
+    That is the current stream, the settings, and the hooks that torch runs around every module.
+    """
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    hooks = [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
     readers = [torch.get_default_dtype, _C._get_deterministic_algorithms]
     if private.exists(precision := _C._get_fp32_precision_getter):
         readers += [
@@ -60,7 +65,8 @@ def setting_probes(ordinal: int) -> list[tuple[Any, Any]]:
         ]
     else:  # Before torch 2.9.
         readers += [_C._get_cublas_allow_tf32, _C._get_cudnn_allow_tf32]
-    return [(_C._cuda_getCurrentRawStream, ordinal), *((operator.call, r) for r in readers)]
+    probes = [(operator.call, reader) for reader in readers]
+    return [(_C._cuda_getCurrentRawStream, ordinal), *probes, *((tuple, ids) for ids in hooks)]
 
 
 def leave_pool(ordinal: int, pool: tuple[int, int]) -> None:

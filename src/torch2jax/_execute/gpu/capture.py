@@ -12,8 +12,10 @@ from torch import Tensor
 from ... import _core
 from ..._compat import cuda_api, signals, torch_api
 from ..._devices import streams
+from ..._devices.mixing import CPU
 from ..._modes import randomness
 
+_FEW_NUMBERS = 16
 _one_at_a_time = threading.Lock()  # torch allows no more.
 _abandoned: list[torch.cuda.CUDAGraph] = []  # Older torch keeps a pointer to a graph that failed.
 
@@ -37,7 +39,9 @@ class Guard(randomness.TransparentMode):
     def dispatch(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         with torch_api.without_function_modes():
             tensors = torch_api.tensors_in((args, kwargs))
-            self.cause = self.cause or self._objection(op, args, kwargs, tensors)
+            is_constant = _uploads_few_numbers(op, args, kwargs)
+            if not (self.cause or is_constant):
+                self.cause = self._objection(op, args, kwargs, tensors)
             if self.cause:
                 raise NotReplayable(self.cause)
             for tensor in tensors:
@@ -47,7 +51,7 @@ class Guard(randomness.TransparentMode):
             if torch_api.is_plain_operator(op) and torch_api.traits_of(op).may_write:
                 targets = map(torch_api.storage_of, torch_api.tensors_written(op, args, kwargs))
                 self.written.update(storage for storage in targets if storage is not None)
-            return op(*args, **kwargs)
+            return _filled_like(args[0], kwargs) if is_constant else op(*args, **kwargs)
 
     def _objection(self, op: Any, args: tuple, kwargs: dict, tensors: list[Tensor]) -> str | None:
         on_gpu = any(tensor.is_cuda for tensor in tensors)
@@ -63,7 +67,7 @@ class Guard(randomness.TransparentMode):
             return f"it calls {op}, which waits for values from the GPU"
         if torch_api.is_plain_operator(op) and torch_api.draws_random_numbers(op, args, kwargs):
             self.draws = True
-            if not (on_gpu or kwargs.get("device", torch.device("cpu")).type == "cuda"):
+            if not (on_gpu or kwargs.get("device", CPU).type == "cuda"):
                 return "it draws random numbers on the host"
             passed = torch_api.operator_arguments(op, args, kwargs).get("generator")
             if passed is not None and not self._follows_key(passed):
@@ -77,6 +81,22 @@ class Guard(randomness.TransparentMode):
     def surviving_storages(self) -> list[torch.UntypedStorage]:
         """What operators have read, and something still holds."""
         return [storage for ref in self._read.values() if (storage := ref()) is not None]
+
+
+def _uploads_few_numbers(op: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+    """`torch.tensor(2.0)` does, since the call puts each new tensor on its GPU."""
+    if op is not torch_api.aten._to_copy.default or kwargs.get("device", CPU).type != "cuda":
+        return False
+    return args[0].is_cpu and args[0].numel() <= _FEW_NUMBERS and args[0].is_contiguous()
+
+
+def _filled_like(source: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """A graph cannot copy from the host, but it can hold a number as a kernel's argument."""
+    source = source.to(kwargs.get("dtype") or source.dtype)
+    made = torch.empty_like(source, device=kwargs["device"])
+    for element, number in zip(made.view(-1), source.flatten().tolist(), strict=True):
+        element.fill_(number)
+    return made
 
 
 def _waits_for_values(op: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
@@ -104,8 +124,9 @@ class Memory:
         streams.active_scope().drain()
         self._stream.wait_stream(default)  # torch sets up the generators with kernels.
         with _one_at_a_time, signals.deferred(), torch.cuda.stream(self._stream):
-            for generator in generators:
-                graph.register_generator_state(generator)
+            if torch.__version__ < "2.14":  # Later releases find the generators themselves.
+                for generator in generators:
+                    graph.register_generator_state(generator)
             try:
                 with self._capturing(graph):
                     work()

@@ -22,7 +22,7 @@ Check = tuple[Callable[[Any], Any], Any, Any]  # It holds while `function(argume
 def obstacle(task: Task) -> str | None:
     """Why a replay could not stand in for a call, as far as the observed call has shown."""
     signature, known = task.signature, learned[task.signature]
-    policy, seen, module = known.policy, known.observations, signature.function.module
+    policy, seen = known.policy, known.observations
     if torch.version.hip or torch.cuda.get_allocator_backend() != "native":
         return "only CUDA with torch's default allocator is supported"
     if not retry.may_repeat(signature):
@@ -42,10 +42,15 @@ def obstacle(task: Task) -> str | None:
         return "it needs torch's own generators, as compiled or checkpointed dropout does"
     if policy.uses_cuda_graphs:
         return "torch.compile already makes CUDA graphs of it"
-    depends_on_shards = policy.needs_key or (module and module.shard_state)
-    if task.replay and signature.inputs.rows_from and depends_on_shards:
-        return "with batch_axes, each derivative must check how its forward pass was sharded"
     return None
+
+
+def closed_over(task: Task) -> list[Tensor]:
+    """Those that operators read, and any other on a GPU, since a Triton kernel is no operator."""
+    known = learned[task.signature]
+    holders = known.watch.closure.holders_of(Tensor) if known.watch else ()
+    named = [holder.value for holder in holders if holder.named and holder.value.is_cuda]
+    return list({id(tensor): tensor for tensor in (*known.policy.closed_over, *named)}.values())
 
 
 def checks(
@@ -59,7 +64,7 @@ def checks(
     known = learned[task.signature]
     # The handler orders a replay only with XLA's stream, and leaves other callers to the runner.
     probes = cuda_api.setting_probes(device.index)
-    for tensor in known.policy.closed_over:
+    for tensor in closed_over(task):
         if _core.layout_of(tensor) is not None:  # This is the quicker way, from torch 2.10 on.
             probes.append((_core.layout_of, tensor))
         elif torch_api.storage_of(tensor) is not None:

@@ -27,6 +27,7 @@ from ..._base.warn import warn_once
 from ..._compat import torch_api
 from ..._modes import gpu_generators
 from ..._observe.learned import learned
+from ..._program.operand import ROWS, factor_sizes
 from ..._program.task import Task
 from ...errors import PerformanceWarning
 from .. import log
@@ -102,6 +103,10 @@ class TaskGraphs(_core.Replayer):
             return self._call(plan, operands)
         forward = self.pool.claim(frame) if self.reads_activations else 0
         found = next((g for g in self._graphs if g.core.fits(frame, forward)), None)
+        if found is not None and self._depends_on_shards(plan, forward):
+            rows = factor_sizes(self._task.program.inputs, operands[:-1]).get(ROWS, 0)
+            if tapes.claim(plan.queue, operands[-1].cpu())[1] != rows:
+                return self._call(plan, operands)  # It raises the error.
         if found is not None and found.is_checked:
             self._replay(found, frame, operands)
             log.note(replayed=True, staged=found.staged)
@@ -125,6 +130,13 @@ class TaskGraphs(_core.Replayer):
             self._refuse("the GPU has too little memory to check a replay")
         self._note_ordinary_call()
         return outputs
+
+    def _depends_on_shards(self, plan: CallPlan, forward: int) -> bool:
+        """Draws and batch statistics do, so a repeated forward pass must be split alike."""
+        signature = self._task.signature
+        module = signature.function.module
+        varies = plan.policy.needs_key or (module is not None and module.shard_state)
+        return bool(self.is_derivative and not forward and signature.inputs.rows_from and varies)
 
     def _call(self, plan: CallPlan, operands: Sequence[Tensor]) -> list[Any]:
         self._note_ordinary_call()
@@ -233,8 +245,13 @@ class TaskGraphs(_core.Replayer):
             family.tape = core.id, tape
         dtypes = guard.dtypes | {t.dtype for t in operands}
         # Closed-over memory is held too, so that no other tensor can take over a checked address.
-        held = [*staged.values(), *outside, *map(torch_api.storage_of, plan.policy.closed_over)]
-        is_direct = bool(executable) and not generators.in_use
+        held = [
+            *staged.values(),
+            *outside,
+            *map(torch_api.storage_of, conditions.closed_over(task)),
+        ]
+        needs_python = generators.in_use or self._depends_on_shards(plan, forward)
+        is_direct = bool(executable) and not needs_python
         captured = _Captured(core, graph, generators, len(staged), dtypes, held, is_direct)
         self._keep([*self._graphs[1 - MOST_GRAPHS :], captured])
         log.note(captured=True)
