@@ -5,13 +5,14 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from . import private
+from . import private, torch_api
+from .fake_tensors import FakeRunner
 
 _C = private.module("torch._C")
 _torch = private.module("torch")
@@ -47,6 +48,7 @@ def fake_tensors() -> Iterator[Any]:
     """Inside, this thread's factory functions make tensors that have no data. Yields the mode."""
     mode = fake_tensor.FakeTensorMode()
     mode._allow_unsafe_data_ptr_access = False  # Or an extension would read from null.
+    mode.cache_enabled = False  # It would keep an entry for every size for ever.
     thread = threading.get_ident()
 
     def from_other_thread(record: logging.LogRecord) -> bool:
@@ -63,6 +65,23 @@ def fake_tensors() -> Iterator[Any]:
     finally:
         for logger in loggers:
             logger.removeFilter(from_other_thread)
+
+
+class RememberingRunner(FakeRunner):
+    """Shares the layouts that it finds, since a function is traced again for each derivative."""
+
+    _shared: ClassVar[dict] = {}
+
+    def __init__(self, fake_mode: Any) -> None:
+        if len(self._shared) > 10_000:
+            self._shared.clear()
+        self._mode, self._known = fake_mode, self._shared
+
+    def __call__(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        tensors, recipe = torch_api.split_operands(op, args, kwargs)
+        if not tensors or self._mode.shape_env is not None:  # Symbols cannot be hashed.
+            return op(*args, **kwargs)
+        return self.run(op, args, kwargs, tensors, recipe)
 
 
 def identity(tensor: Tensor) -> int:

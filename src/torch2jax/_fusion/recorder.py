@@ -47,6 +47,7 @@ class Recorder(compat.TorchDispatchMode):
         super().__init__()
         self.checks, self._real_strides = checks, real_strides
         self.sizes = Sizes(fake_mode, self._on_branch_on_size)
+        self._run_on_fakes = compat.RememberingRunner(fake_mode)
         self._open_operators = 0
         self.latest_size: Untraceable | None = None  # Blames the line that made it.
         self.nodes: list[Node] = []
@@ -269,7 +270,7 @@ class Recorder(compat.TorchDispatchMode):
         # Once symbols are allowed, a fake kernel would make one even where the values are known.
         if op is aten.nonzero.default or (self.sizes.origins and _makes_sizes(op, args, kwargs)):
             raise compat.NEEDS_DATA[0](op)
-        return op(*args, **kwargs)
+        return self._run_on_fakes(op, args, kwargs)
 
     def _with_new_sizes(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         self.latest_size = self.error_here("turns a tensor's values into a shape of its results")

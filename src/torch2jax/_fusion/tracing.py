@@ -19,6 +19,7 @@ from .._execute.context import RunContext
 from .._execute.steps.programs import evaluate, lacks_derivative
 from .._modes import locks
 from .._observe.sandbox import opened
+from .._program.operand import Role
 from .._program.program import Call, Program
 from .._program.signature import Signature
 from .._program.task import Task
@@ -85,7 +86,9 @@ def trace(task: Task, shapes: Sequence[tuple[int, ...]], rules: AutocastRules) -
 
 def require_traceable_gradient(call: Call, rules: AutocastRules) -> None:
     """Raises `Untraceable` if the function has a gradient that only an ordinary call can take."""
-    wrt = [i for i, array_type in enumerate(call.inputs) if is_inexact(array_type.dtype)]
+    # Running statistics are left out, since torch refuses to differentiate them.
+    operands = enumerate(call.signature.inputs.operands)
+    wrt = [i for i, x in operands if is_inexact(x.type.dtype) and x.role is not Role.STATE]
     results = [j for j in range(len(call.outputs)) if call.differentiable(j)]
 
     def run(context: RunContext, tensors: Sequence[Tensor]) -> list[Tensor]:

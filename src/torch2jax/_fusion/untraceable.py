@@ -8,11 +8,10 @@ from typing import Self
 
 import torch
 
-from ..errors import ContractError
-
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    _OUR_FOLDER,
     os.path.dirname(os.__file__) + os.sep + "contextlib.py",
     "<",  # Generated code, such as a dataclass's.
 )
@@ -74,13 +73,15 @@ class Raised(Untraceable):
     def is_deliberate(self) -> bool:
         """Whether a `raise` or an `assert` statement has made the error, as in a check.
 
-        An error from C may only mean that the tensors have no data.
+        An error from C, or from torch2jax itself, may only mean that the tensors have no data.
         """
         error = self.__cause__
-        if error is None or isinstance(error, ContractError | Warning):
+        if error is None or isinstance(error, Warning):
             return False
         last = error.__traceback__
         assert last is not None
         while last.tb_next is not None:
             last = last.tb_next
-        return last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+        code = last.tb_frame.f_code
+        is_statement = code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+        return is_statement and not code.co_filename.startswith(_OUR_FOLDER)
