@@ -100,10 +100,27 @@ ABOUT_THE_CALL = {
         "tracing.a_change_after_the_trace_has_ended_is_allowed",
     ],
 }
+# The tests in which some function cannot be fused, under the words in which the warning says why.
+# Any other fallback fails its test.
+FALL_BACK = {
+    "no fake impl": ["gradients.a_custom_operator_and_its_backward_are_honoured"],
+    "a sparse or nested tensor": ["gradients.sparse_gradients"],
+    "reads a tensor's value": [
+        "higher_order.a_backward_that_is_not_differentiable_is_never_a_silent_zero"
+    ],
+    "has only reverse mode": [
+        "higher_order.a_backward_that_is_not_differentiable_is_never_a_silent_zero"
+    ],
+    "out of torch": ["higher_order.a_derivative_that_torch_cannot_see_warns"],
+    "HigherOrderOperator": ["tracing.torch_cond"],
+    "catches the error": ["vmap.an_error_that_the_function_catches_affects_only_its_row"],
+    "has a side effect": ["state.carried_state_under_a_transformation"],
+    "function changes": ["state.carried_state_under_a_transformation"],
+}
 
 
 @pytest.fixture(autouse=True)
-def fused_by_default(monkeypatch):
+def fused_by_default(monkeypatch, request):
     check = Options.__post_init__
 
     def as_given(**options):
@@ -117,8 +134,14 @@ def fused_by_default(monkeypatch):
 
     monkeypatch.setattr(Options, "__post_init__", with_fuse)
     monkeypatch.setattr(fused, "Options", as_given)  # For the operators that stay in torch.
-    # Many tests make an error of any warning, and their spies keep a function from being fused.
-    monkeypatch.setattr(plan, "warn_once", lambda *args, **kwargs: None)
+    # Many tests expect certain warnings or none, so a fallback is collected here instead.
+    fallbacks = []
+    monkeypatch.setattr(plan, "warn_once", lambda _, message, *a, **k: fallbacks.append(message))
+    yield
+    label = request.node.originalname.removeprefix("test_").replace("__", ".", 1)
+    reasons = [reason for reason, labels in FALL_BACK.items() if label in labels]
+    unexpected = {text for text in fallbacks if not any(reason in text for reason in reasons)}
+    assert not unexpected, f"{label} fell back: {' '.join(unexpected)}"
 
 
 def copy_of(test, marks):
