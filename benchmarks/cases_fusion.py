@@ -5,7 +5,7 @@ differ only in where that comes from.
 """
 
 import functools
-import importlib
+import importlib.util
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -262,6 +262,70 @@ def from_scratch(work: Work) -> Contenders:
     }
 
 
+# Unchanged libraries. A row is left out where its library is missing.
+
+
+def rollouts() -> Contenders:
+    """50 steps of 32 pendulums, whose actions a stable-baselines3 policy draws."""
+    from gymnasium.spaces import Box
+    from stable_baselines3.common.policies import ActorCriticPolicy
+
+    policy = ActorCriticPolicy(Box(-8, 8, (3,)), Box(-2, 2, (1,)), lambda _: 0, log_std_init=-3)
+    linear = [*policy.mlp_extractor.policy_net[::2], policy.action_net]
+    layers = [(jnp.array(m.weight.detach()), jnp.array(m.bias.detach())) for m in linear]
+    fused = torch2jax(lambda seen: policy(seen[None])[0][0], fuse="strict")
+
+    def twin(seen: jax.Array, rng: jax.Array) -> jax.Array:
+        return mlp_in_jax(layers, seen) + np.exp(-3) * jax.random.normal(rng, (1,))
+
+    def step(act: Fn) -> Step:
+        def swing(state: tuple, key: jax.Array) -> tuple[tuple, jax.Array]:
+            angle, speed = state
+            torque = act(jnp.stack([jnp.cos(angle), jnp.sin(angle), speed]), rng=key)[0]
+            speed += 0.75 * jnp.sin(angle) + 0.15 * torque
+            return (angle + 0.05 * speed, speed), jnp.cos(angle)
+
+        def episode(angle: jax.Array, keys: jax.Array) -> jax.Array:
+            return jax.lax.scan(swing, (angle, jnp.zeros(())), keys)[1]
+
+        reward = jax.jit(lambda *starts: jax.vmap(episode)(*starts).mean())
+        keys = jax.random.split(jax.random.key(0), (32, 50))
+        return functools.partial(reward, 3 + normal(32, scale=0.5), keys)
+
+    return {OURS: lambda: step(fused), JAX: lambda: step(twin)}
+
+
+def first_mace_gradient() -> Contenders:
+    """The forces on 8 atoms. Each step wraps, traces, compiles and runs."""
+    from mace import modules  # It lets e3nn load its tables, so it comes first.
+
+    from e3nn.o3 import Irreps  # isort: skip
+
+    block = modules.interaction_classes["RealAgnosticResidualInteractionBlock"]
+    model = modules.MACE(
+        *(4.0, 8, 5, 2, block, block, 2, 2, Irreps("16x0e + 16x1o"), Irreps("16x0e")),
+        *(np.zeros(2), 7.0, [1, 8], 3, F.silu),
+    )
+    edges = (1 - torch.eye(8)).nonzero().T
+    graph = {
+        "node_attrs": torch.eye(2).repeat(4, 1),
+        "edge_index": edges,
+        **dict.fromkeys(("shifts", "unit_shifts"), torch.zeros(edges.shape[1], 3)),
+        "cell": torch.zeros(3, 3),
+        "batch": torch.zeros(8, dtype=torch.int64),
+        "ptr": torch.tensor([0, 8]),
+    }
+
+    def energy(positions: Tensor) -> Tensor:
+        return model(graph | {"positions": positions}, compute_force=False)["energy"].sum()
+
+    def step(fuse: Any) -> jax.Array:
+        jax.clear_caches()
+        return jax.jit(jax.grad(torch2jax(energy, fuse=fuse)))(normal(8, 3))
+
+    return {OURS: lambda: lambda: step("strict"), CALL: lambda: lambda: step(False)}
+
+
 def case(title: str, make: Callable[[Work], Contenders], work: Work, target: float | None) -> Case:
     return Case(title, functools.partial(make, work), (JAX,), target, tolerance=work.tolerance)
 
@@ -274,3 +338,10 @@ CASES = {
         for name, w in SMALL.items()
     },
 }
+if importlib.util.find_spec("stable_baselines3"):
+    # The two draw other numbers, so only their average rewards agree.
+    CASES["fused-policy"] = Case(
+        "fused: a stable-baselines3 policy", rollouts, (JAX,), 1.2, tolerance=0.02
+    )
+if importlib.util.find_spec("mace"):
+    CASES["first-mace"] = Case("fused, first result: MACE's forces", first_mace_gradient, (CALL,))

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from emitted import as_jax, assert_like_torch, emitted, with_gradient
-from fused_support import strict
+from fused_support import optimised, strict
 from support import close
 from torch import special
 
@@ -360,3 +360,50 @@ def test_the_gradient_of_a_product_with_a_complex_number():
 def test_the_square_root_on_both_sides_of_its_cut():
     x = torch.complex(torch.tensor([-4.0, -4.0]), torch.tensor([0.0, -0.0]))
     close(strict(torch.sqrt)(x.numpy()), x.sqrt())
+
+
+def test_cholesky_reports_the_first_minor_that_fails():
+    matrices = torch.eye(7).repeat(8, 1, 1) + 0.1
+    for k in range(7):
+        matrices[k, k, k] = matrices[k, -1, -1] = -1
+    info = lambda a: [torch.linalg.cholesky_ex(a, upper=upper).info for upper in (False, True)]
+    assert_like_torch(info, matrices)
+    assert jax.vmap(strict(info))(matrices.numpy())[0].tolist() == [1, 2, 3, 4, 5, 6, 7, 0]
+    assert " while(" not in optimised(strict(torch.linalg.cholesky), matrices.numpy())
+
+
+def test_histograms():
+    limits = [(0, 0), (0, 7), (-1.5, 2), (3, 3)]
+    fn = lambda x, same: [x.histc(8, *pair) for pair in limits] + [same.histc(4), x[:0].histc(2)]
+    assert_like_torch(fn, torch.tensor([0.0, 7, 7, 3, 2, 1, 6, 5, -4, 9, 0.5]), torch.ones(3))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="the CPU has no grouped product")
+@pytest.mark.parametrize("ends", [[1, 1, 12, 16], [0, 0, 0, 16], [4, 8, 12, 16]])
+def test_grouped_products(ends):
+    """Its gradients are the products whose groups are parts of the sum."""
+    fn = lambda x, weights, ends: [
+        torch._grouped_mm(x, weights.mT, ends),
+        torch._grouped_mm(weights, weights.mT),
+    ]
+    operands = torch.randn(16, 8), torch.randn(4, 12, 8), torch.tensor(ends, dtype=torch.int32)
+    assert_like_torch(with_gradient(fn), *operands, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "Qwen3Moe"])
+def test_mixtures_of_experts(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 16)
+    config = getattr(transformers, f"{name}Config")(
+        **sizes,
+        **dict.fromkeys(["num_local_experts", "num_experts"], 4),
+        **dict.fromkeys(["num_experts_per_tok", "num_attention_heads", "num_key_value_heads"], 2),
+        num_hidden_layers=1,
+        vocab_size=20,
+        use_cache=False,
+    )
+    net, x = getattr(transformers, f"{name}Model")(config).eval(), torch.randn(2, 5, 16)
+    fn = lambda x: net(inputs_embeds=x).last_hidden_state.sin().sum()
+    expected = fn(x.requires_grad_())
+    found = jax.jit(jax.value_and_grad(strict(fn)))(x.detach().numpy())
+    close(found, (expected, torch.autograd.grad(expected, x)), 1e-4)

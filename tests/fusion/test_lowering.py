@@ -328,3 +328,20 @@ def test_distributions_do_not_validate():
     assert np.isnan(f(jnp.float32(-2)))
     with pytest.raises(ValueError, match="scale"):
         Normal(0.0, -2.0)
+
+
+def test_a_policy_with_a_key_for_each_row_is_one_product():
+    net = torch.nn.Linear(3, 2)
+    f = strict(lambda x: torch.distributions.Normal(net(x), 0.1).sample())
+    act = jax.vmap(lambda x, key: f(x, rng=key))
+    x, keys = normal(5, 3), jax.random.split(jax.random.key(0), 5)
+    (product,) = re.findall("dot_general.*", jax.jit(act).lower(x, keys).as_text())
+    assert "5x" in product
+    close(act(x, keys), jnp.stack([f(row, rng=key) for row, key in zip(x, keys, strict=True)]))
+
+
+@pytest.mark.host
+def test_a_weight_is_not_copied_for_a_product_with_a_vector():
+    f = strict(lambda x, weight: torch.nn.functional.linear(x, weight).tanh().sum())
+    hlo = optimised(jax.value_and_grad(f), normal(16), normal(8, 16))
+    assert count("transpose", hlo) == 0

@@ -17,7 +17,7 @@ from .._base.dtypes import dtype_t2j
 from .._compat import torch_fx as compat
 from .determinism import in_fixed_order
 from .graph import Graph, Node, Value, flatten, replace
-from .ops import Hardware, Op, cast, find_rule
+from .ops import Hardware, Op, Origin, cast, find_rule
 from .rounding import Rounding
 
 _ANY_HARDWARE = Hardware()
@@ -79,6 +79,7 @@ class Emitter:
         self.arrays: dict[Value, Array] = {}
         self._graph, self._key, self._hardware = graph, key, hardware
         self._requirements: list[Array] = []
+        self._origins: dict[int, Origin] = {}
         self._rounding = Rounding(graph, hardware.is_cpu)
         literals = {value: to_numpy(tensor) for value, tensor in graph.literals.items()}
         with torch_semantics():
@@ -109,6 +110,9 @@ class Emitter:
             for value, array in zip(node.outputs, results, strict=True):
                 if value is not None:
                     self._store(value, array, f"The rule for {node.name}")
+        operands, results = replace([node.operands, node.outputs], Value, self.arrays.__getitem__)
+        for result in results:  # A view may be the very array that it is a view of.
+            self._origins.setdefault(id(result), Origin(node.name, operands, results))
 
     def outputs(self) -> list[Array]:
         """The graph's outputs. If torch would have raised, all of them are marked as failed.
@@ -132,7 +136,7 @@ class Emitter:
 
         def apply() -> tuple[list, list[Array]]:
             requirements: list[Array] = []
-            op = Op(node, self._hardware, self.key_for(node), requirements)
+            op = Op(node, self._hardware, self.key_for(node), requirements, self._origins)
             return flatten(rule(op, *arguments)), requirements
 
         results, requirements = in_fixed_order(apply, node, self._hardware)

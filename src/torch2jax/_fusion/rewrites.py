@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._compat import torch_fx as compat
 from .graph import Value
+from .grouped_product import grouped_product
 from .untraceable import Untraceable
 
 
@@ -147,6 +148,7 @@ def _allclose(op: Any, *arguments: Any) -> bool:
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": grouped_product,
     "native_batch_norm": _batch_norm,
     "as_strided_copy": _as_strided_copy,
     "as_strided_scatter": _as_strided_scatter,

@@ -26,6 +26,6 @@ from . import (  # noqa: F401  Importing a family registers its rules.
     special,
 )
 from .arrays import cast
-from .table import RULES, Hardware, Op, find_rule
+from .table import RULES, Hardware, Op, Origin, find_rule
 
-__all__ = ["RULES", "Hardware", "Op", "cast", "find_rule"]
+__all__ = ["RULES", "Hardware", "Op", "Origin", "cast", "find_rule"]

@@ -67,7 +67,11 @@ def _triangular_solve(a: Array, b: Array, left: bool = True, **options: bool) ->
 
 @rule("_linalg_check_errors")
 def _check_errors(op: Op, info: Array, *_: Any) -> None:
-    op.require(info == 0)
+    cholesky = op.origin(info, "linalg_cholesky_ex")
+    if cholesky and cholesky.operands[0].size:  # So that XLA can drop the search for `info`.
+        op.require(~_has_failed(cholesky.results[0]))
+    else:
+        op.require(info == 0)
 
 
 # Triangular matrices
@@ -88,12 +92,31 @@ def _old_triangular_solve(
 
 @linalg("linalg_cholesky_ex")
 def _cholesky(op: Op, a: Array, upper: bool, check: bool) -> tuple[Array, Array]:
-    """torch's `info` is the order of the first minor that fails. JAX knows only of the whole."""
-    lower = lax.linalg.cholesky(_adjoint(a) if upper else a, symmetrize_input=False)
-    failed = jnp.isnan(lower[..., -1, -1])
+    a = _adjoint(a) if upper else a
+    lower = lax.linalg.cholesky(a, symmetrize_input=False)
+    failed = _has_failed(lower)
     if check:
         op.require(~failed)
-    return _adjoint(lower) if upper else lower, jnp.where(failed, a.shape[-1], 0)
+    return _adjoint(lower) if upper else lower, _first_failing_minor(a, failed)
+
+
+def _has_failed(factor: Any) -> Array:
+    return jnp.isnan(factor[..., -1, -1])
+
+
+def _first_failing_minor(a: Array, failed: Array) -> Array:
+    """torch's `info`, or 0. JAX says only that a matrix has failed, so a bisection finds where."""
+    rows, columns = positions(a.shape[-2:], 0), positions(a.shape[-2:], 1)
+
+    def halve(orders: tuple[Array, Array]) -> tuple[Array, Array]:
+        good, bad = orders
+        middle = (good + bad) // 2
+        minor = jnp.where(jnp.maximum(rows, columns) < middle[..., None, None], a, rows == columns)
+        fails = _has_failed(lax.linalg.cholesky(minor, symmetrize_input=False))
+        return jnp.where(fails, good, middle), jnp.where(fails, middle, bad)
+
+    start = jnp.zeros(failed.shape, np.int32), cast(jnp.where(failed, a.shape[-1], 0), np.int32)
+    return lax.while_loop(lambda orders: jnp.any(orders[1] - orders[0] > 1), halve, start)[1]
 
 
 linalg("cholesky")(lambda op, a, upper: _cholesky(op, a, upper, True)[0])

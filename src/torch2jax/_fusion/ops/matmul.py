@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .arrays import cast, compute_dtype, conj
 from .table import Op, precision, rule
@@ -19,7 +19,21 @@ def _options(op: Op, dtype: np.dtype) -> dict[str, Any]:
 
 
 def product(op: Op, a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, **_options(op, a.dtype))
+    if a.ndim > 2 or b.ndim > 2:
+        return jnp.matmul(a, b, **_options(op, a.dtype))
+    (a, a_axis), (b, b_axis) = _untransposed(op, a, a.ndim - 1), _untransposed(op, b, 0)
+    return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), **_options(op, a.dtype))
+
+
+def _untransposed(op: Op, x: Array, axis: int) -> tuple[Array, int]:
+    """The array of which `x` is a transpose, and where `axis` lies in that.
+
+    `linear` transposes its weight. For a product with a vector, XLA would copy it to that end, in
+    each step of a solver's loop.
+    """
+    while x.ndim == 2 and (origin := op.origin(x, "t")):
+        x, axis = origin.operands[0], 1 - axis
+    return x, axis
 
 
 def _added(op: Op, bias: Array, term: Array, beta: Any, alpha: Any) -> Array:

@@ -101,6 +101,24 @@ def _bucketize(op: Op, x: Any, edges: Array, int32: bool, right: bool) -> Array:
     return _searchsorted(op, edges, x, int32, right)
 
 
+@rule("histc", widen=True, when=lambda named: named["self"].dtype.is_floating_point)
+def _histogram(op: Op, x: Array, bins: int, low: float, high: float) -> Array:
+    """With equal limits, torch takes the data's. The last bin includes its upper edge."""
+    x, first, last = x.reshape(-1), cast(low, x.dtype), cast(high, x.dtype)
+    if low == high and x.size:
+        first, last = x.min(), x.max()
+        op.require(jnp.isfinite(first) & jnp.isfinite(last))
+    first, last = (
+        jnp.where(first == last, first - 1, first),
+        jnp.where(first == last, last + 1, last),
+    )
+    place = op.divide((x - first) * bins, last - first)
+    place = jnp.where(
+        (x >= first) & (x <= last), jnp.minimum(cast(place, np.int32), bins - 1), bins
+    )
+    return jnp.zeros(bins, np.int32).at[place].add(1, mode="drop")
+
+
 @rule("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor")
 def _isin(op: Op, x: Any, members: Any, unique: bool, invert: bool) -> Array:
     dtype = common_dtype(x, members)

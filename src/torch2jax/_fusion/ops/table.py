@@ -1,7 +1,7 @@
 """The table of rules, and what a rule is told about its operator."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -31,6 +31,14 @@ class Hardware(NamedTuple):
     may_use_cudnn: bool = False
 
 
+class Origin(NamedTuple):
+    """The operator that made an array, with the arrays that it read and made."""
+
+    name: str
+    operands: list[Array]
+    results: list[Array | None]
+
+
 @dataclasses.dataclass
 class Op:
     """A rule's first argument. The rest are all of the operator's, in the order of its schema."""
@@ -39,6 +47,7 @@ class Op:
     hardware: Hardware
     _key: Array | None
     _requirements: list[Array]
+    _origins: Mapping[int, Origin]  # By the `id` of the array.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,6 +85,11 @@ class Op:
         if isinstance(operand, Array):
             operand = cast(operand, self.dtype)
         return cast(operand, self.compute_dtype)
+
+    def origin(self, operand: Array, name: str) -> Origin | None:
+        """If the operator `name` made this operand. A rule may then have a quicker way."""
+        found = self._origins.get(id(operand))
+        return found if found is not None and found.name == name else None
 
     def divide(self, a: Array, b: Any) -> Array:
         return divided(a, b, self.hardware.is_cpu)
