@@ -37,6 +37,14 @@ def test_values_and_gradients(kind):
     assert short.count("\n") == long.count("\n")
 
 
+def test_a_second_derivative():
+    net, x, direction = nn.GRU(3, 4), normal(5, 3), normal(5, 3, seed=1)
+    fn = lambda x: net(x, x[:1, :1].expand(1, 4))[0].square().sum()
+    product = jax.jit(lambda x: jax.jvp(jax.grad(strict(fn)), (x,), (direction,))[1])
+    close(product(x), torch.autograd.functional.hvp(fn, tensor(x), tensor(direction))[1], 1e-4)
+    assert "stablehlo.while" in product.lower(x).as_text()
+
+
 def test_a_layer_whose_values_python_reads():
     """Tensors that the function closes over are no data, so torch computes with them."""
     net, start = nn.GRU(3, 4), torch.randn(5, 2, 3)

@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import pytest
 import torch

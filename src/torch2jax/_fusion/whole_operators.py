@@ -72,7 +72,11 @@ def _would_hold_many_scores(named: Named, query: Tensor, key: Tensor, value: Ten
 # Recurrent layers
 
 
-@torch.library.custom_op("torch2jax::recurrence", mutates_args=())
+@torch.library.custom_op(
+    "torch2jax::recurrence",
+    mutates_args=(),
+    schema="(Tensor[] tensors, str kind, bool reverse, int[] counts) -> Tensor[]",
+)
 def _recurrence(tensors: list[Tensor], kind: str, reverse: bool, counts: list[int]) -> list[Tensor]:
     """One direction of one layer, or with `counts` a backward pass of that, to any order.
 
