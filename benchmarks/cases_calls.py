@@ -102,12 +102,9 @@ CASES = {
         "a + b in a jitted loop",
         lambda: in_a_loop(lambda a, b: a + b, 2, 2000),
         BRIDGES,
-        target=0.5,
         calls=2000,
     ),
-    "leaves": Case(
-        "the same, 200 leaves", lambda: in_a_loop(add_ends, 200, 50), BRIDGES, target=0.6, calls=50
-    ),
-    "eager": Case("a + b, eagerly", lambda: eagerly(200), (PEER,), target=0.25, calls=200),
+    "leaves": Case("the same, 200 leaves", lambda: in_a_loop(add_ends, 200, 50), BRIDGES, calls=50),
+    "eager": Case("a + b, eagerly", lambda: eagerly(200), (PEER,), calls=200),
     "elementwise": Case("x * 2 on 64 MB", lambda: on_64_megabytes(lambda x: x * 2), (TORCH,)),
 }

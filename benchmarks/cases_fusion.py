@@ -326,22 +326,22 @@ def first_mace_gradient() -> Contenders:
     return {OURS: lambda: lambda: step("strict"), CALL: lambda: lambda: step(False)}
 
 
-def case(title: str, make: Callable[[Work], Contenders], work: Work, target: float | None) -> Case:
-    return Case(title, functools.partial(make, work), (JAX,), target, tolerance=work.tolerance)
+def case(title: str, make: Callable[[Work], Contenders], work: Work) -> Case:
+    return Case(title, functools.partial(make, work), (JAX,), tolerance=work.tolerance)
 
 
 CASES = {
-    **{f"fused-{name}": case(f"fused: {w.title}", compiled, w, 1.2) for name, w in SMALL.items()},
-    "fused-transformer": case(f"fused: {TRANSFORMER.title}", compiled, TRANSFORMER, None),
+    **{f"fused-{name}": case(f"fused: {w.title}", compiled, w) for name, w in SMALL.items()},
+    "fused-transformer": case(f"fused: {TRANSFORMER.title}", compiled, TRANSFORMER),
     **{
-        f"first-{name}": case(f"fused, first result: {w.title}", from_scratch, w, 2)
+        f"first-{name}": case(f"fused, first result: {w.title}", from_scratch, w)
         for name, w in SMALL.items()
     },
 }
 if importlib.util.find_spec("stable_baselines3"):
     # The two draw other numbers, so only their average rewards agree.
     CASES["fused-policy"] = Case(
-        "fused: a stable-baselines3 policy", rollouts, (JAX,), 1.2, tolerance=0.02
+        "fused: a stable-baselines3 policy", rollouts, (JAX,), tolerance=0.02
     )
 if importlib.util.find_spec("mace"):
     CASES["first-mace"] = Case("fused, first result: MACE's forces", first_mace_gradient, (CALL,))

@@ -103,8 +103,8 @@ def host_syncs(step: Step) -> str:
     return f"{sum(made[name] for name in names)} syncs"
 
 
-def case(title: str, make: Callable[[], Contenders], target: float | None) -> Case:
-    return Case(f"host's cost on a GPU: {title}", make, (TORCH,), target, calls=CALLS, threads=1)
+def case(title: str, make: Callable[[], Contenders]) -> Case:
+    return Case(f"host's cost on a GPU: {title}", make, (TORCH,), calls=CALLS, threads=1)
 
 
 def weights_on(device: str) -> Callable[[], Contenders]:
@@ -114,19 +114,16 @@ def weights_on(device: str) -> Callable[[], Contenders]:
 CASES = {}
 if "MOCK_CUDA_BUILD" in os.environ:
     CASES = {
-        "gpu_add": case("a + b", lambda: contenders(add, add, 2), 10),
-        "gpu_mlp": case("8-layer MLP", weights_on("cuda:0"), 1.3),
-        "gpu_far": case("the MLP, with its weights on another GPU", weights_on("cuda:1"), 3),
-        "gpu_host": case("the MLP, with its weights on the host", weights_on("cpu"), 3),
+        "gpu_add": case("a + b", lambda: contenders(add, add, 2)),
+        "gpu_mlp": case("8-layer MLP", weights_on("cuda:0")),
+        "gpu_far": case("the MLP, with its weights on another GPU", weights_on("cuda:1")),
+        "gpu_host": case("the MLP, with its weights on the host", weights_on("cpu")),
         "gpu_replay": case(
             "the MLP, with cuda_graph=True",
             lambda: contenders(mlp("cuda:0"), mlp("cuda:0"), 1, cuda_graph=True),
-            0.1,
         ),
         "gpu_replay_gradient": dataclasses.replace(
-            case(
-                "a step of the MLP under grad(scan), with cuda_graph=True", gradient_of_scan, None
-            ),
+            case("a step of the MLP under grad(scan), with cuda_graph=True", gradient_of_scan),
             remark=host_syncs,
         ),
     }

@@ -87,7 +87,6 @@ CASES = {
         "jax2torch: a transformer's gradient",
         lambda: gradient(transformer, transformer_inputs),
         (JAX,),
-        target=1.1,
     ),
     "jax2torch-call": Case("jax2torch: a small call", small_call, (JAX,), calls=200),
     "jax2torch-gradient": Case(

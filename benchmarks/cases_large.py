@@ -146,9 +146,9 @@ def fsdp_megabytes(kind: AxisType, scan: str | None) -> tuple[float, float]:
 
 
 CASES = {
-    "lora": Case("distilgpt2 LoRA step", lora, (TORCH,), 1.0, download=True),
-    "decode": Case("a token with a 128 MB cache", decoding, (TORCH,), 1.1),
-    "new_length": Case("a new length, 12-layer Llama", new_length, (TORCH,), 20),
+    "lora": Case("distilgpt2 LoRA step", lora, (TORCH,), download=True),
+    "decode": Case("a token with a 128 MB cache", decoding, (TORCH,)),
+    "new_length": Case("a new length, 12-layer Llama", new_length, (TORCH,)),
     "trace_gru": Case("tracing nn.GRU for 500 steps", tracing_a_gru, (TORCH,)),
 }
 

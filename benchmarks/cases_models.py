@@ -189,11 +189,11 @@ def against_fused_adamw() -> Contenders:
 
 
 CASES = {
-    "transformer": Case("transformer gradient", lambda: gradient(transformer), (TORCH,), 1.03),
-    "convnet": Case("convnet gradient", lambda: gradient(convnet), (TORCH,), 1.10),
-    "vmap": Case("vmap of an MLP, 1,024 rows", mapped, (TORCH,), 1.2),
+    "transformer": Case("transformer gradient", lambda: gradient(transformer), (TORCH,)),
+    "convnet": Case("convnet gradient", lambda: gradient(convnet), (TORCH,)),
+    "vmap": Case("vmap of an MLP, 1,024 rows", mapped, (TORCH,)),
     "hmc": Case("HMC transition, 32 chains", hmc, (PEER,)),
-    "finetune": Case("distilgpt2 AdamW step", finetuning, (TORCH,), 1.0, download=True),
+    "finetune": Case("distilgpt2 AdamW step", finetuning, (TORCH,), download=True),
     "finetune_fused": Case(
         "distilgpt2 AdamW step, torch's fused=True", against_fused_adamw, (TORCH,), download=True
     ),

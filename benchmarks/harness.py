@@ -31,7 +31,6 @@ class Case:
     title: str
     contenders: Callable[[], Contenders]
     against: tuple[str, ...]  # The ratio is to the fastest of these.
-    target: float | None = None
     calls: int = 1  # In one step.
     devices: int = 1
     threads: int | None = None  # torch's. None leaves its default.
@@ -118,7 +117,7 @@ def measure(case: Case, budget: float) -> dict[str, Any]:
     check_agreement({name: finished(step()) for name, step in steps.items()}, case.tolerance)
     rounds = interleaved(steps, budget)
     seconds = {name: statistics.median(times) / case.calls for name, times in rounds.items()}
-    row: dict[str, Any] = {"title": case.title, "seconds": seconds, "target": case.target}
+    row: dict[str, Any] = {"title": case.title, "seconds": seconds}
     if case.remark:
         row["remarks"] = {name: case.remark(step) for name, step in steps.items()}
     if rivals := [name for name in case.against if name in seconds]:

@@ -41,14 +41,14 @@ def times_table(rows: list[dict[str, Any]]) -> str:
 
     def cells(row: dict[str, Any]) -> list[str]:
         if "failure" in row:
-            return [row["title"], f"failed: {row['failure']}", "", "", ""]
+            return [row["title"], f"failed: {row['failure']}", "", ""]
         times = {name: duration(seconds) for name, seconds in row["seconds"].items()}
         for name, remark in row.get("remarks", {}).items():
             times[name] += f" ({remark})"
         others = [f"{name} {time}" for name, time in times.items() if name != OURS]
-        return [row["title"], times[OURS], ", ".join(others), ratio(row), f"{row['target'] or ''}"]
+        return [row["title"], times[OURS], ", ".join(others), ratio(row)]
 
-    return table(["Work", OURS, "Others", "Ratio", "Target"], list(map(cells, rows)))
+    return table(["Work", OURS, "Others", "Ratio"], list(map(cells, rows)))
 
 
 def memory_table(rows: dict[str, dict[str, list[float]]]) -> str:
