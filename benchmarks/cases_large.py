@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import torch
 from cases_models import built, distilgpt2, to_jax, torch_adamw, wrapped_adamw
-from harness import OURS, TORCH, Case, Contenders, Step, torch_device
+from harness import OURS, TORCH, Case, Contenders, Step, cache_name, torch_device
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from report import table
 from torch import Tensor, nn
@@ -46,6 +46,7 @@ def llama(layers: int, width: int, tokens: tuple[int, int]) -> tuple[Any, Tensor
 
 def decoding() -> Contenders:
     """Keys and values for 4 layers, 4 rows, 4,096 positions and a width of 256 take 128 MB."""
+    key = cache_name()
 
     def prefilled() -> tuple[Any, Tensor, Any]:
         from transformers import StaticCache
@@ -58,7 +59,7 @@ def decoding() -> Contenders:
 
         @torch.no_grad()
         def step(ids: Tensor = ids[:, :1]) -> Tensor:
-            return net(ids, cache=cache, use_cache=True).logits
+            return net(ids, **{key: cache}, use_cache=True).logits
 
         step(ids)
         return step
@@ -68,8 +69,8 @@ def decoding() -> Contenders:
         apply, params, state = wrap_module(net)
 
         def forward(weights: Any, ids: jax.Array, cache: Any) -> Any:
-            out, _ = apply(*weights, ids, cache=cache, use_cache=True)
-            return out.logits, out.cache
+            out, _ = apply(*weights, ids, **{key: cache}, use_cache=True)
+            return out.logits, out[key]
 
         carried = [forward((params, state), to_jax(ids), cache)[1]]
         decode, token = jax.jit(forward, donate_argnums=2), to_jax(ids[:, :1])
