@@ -385,7 +385,7 @@ def test_a_function_fuses_as_pinned_and_matches_torch(library, name):
     if outcome == NOT_FUSED:
         assert len(ours) == 1 and "cannot be fused" in ours[0]
     else:
-        assert (ours, calls) == ([], int(outcome == AROUND_A_CALL))
+        assert (ours, calls) == ([], int(outcome == AROUND_A_CALL)), (calls, *ours)
     if os.environ.get("ONLY_LOWER"):
         return
 
