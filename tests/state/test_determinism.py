@@ -183,3 +183,17 @@ def test_a_modules_constants_are_tried_only_once():
     os.close(reader)
     os.close(writer)
     assert runs[1] == 1
+
+
+def test_a_fused_gradient_ignores_only_the_changes_that_it_does_not_read():
+    model, job = shared_class("return (x * JOB['scale'] * JOB[f'gain_{len(x)}']).sum()")
+    job["gain_2"] = 1.0
+    f = torch2jax(model(), fuse="strict")
+    for _ in range(10):  # To fuse it anew each time would end in a warning.
+        job["loaded"] += 1
+        close(f(X), 8.0)
+    traced = jax.jit(jax.grad(f)).trace(X)
+    job["loaded"] += 1
+    close(traced.lower().compile()(X), np.full(2, 2.0))
+    job["gain_2"] = 3.0
+    close(f(X), 24.0)

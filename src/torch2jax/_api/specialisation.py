@@ -88,7 +88,7 @@ class Specialisation:
         """Whether the closure has changed, so that the types of the results may have too."""
         known, plan = self._learned, self.staged.plan
         if plan is not None and plan.obstacle is None:
-            return plan.is_stale() or not known.is_current_for_fusion()
+            return plan.is_stale() or not plan.has_same_closure()
         if self.signature.declared:
             return False  # The call itself will notice, and is then observed.
         if known.closure_changed() and known.policy.observe:

@@ -62,7 +62,7 @@ class Plan:
         rules = AutocastRules(of_cuda=on_cuda and self.uses_autocast)
         key = task, tuple(shapes), rules.of_cuda
         if key not in self._graphs:
-            if not learned[self.signature].is_current() or self._values_changed():
+            if not self.has_same_closure() or self._values_changed():
                 raise ContractError(
                     f"What {self.signature.function.name} closes over has changed since JAX traced "
                     f"the call, so {task.program.describe()} would be that of another function. "
@@ -90,6 +90,18 @@ class Plan:
             or self._values_changed()
             or not all(constant.has_same_type for constant in self.constants)
         )
+
+    def has_same_closure(self) -> bool:
+        return learned[self.signature].is_current_for_fusion(self._traces_alike)
+
+    def _traces_alike(self) -> bool:
+        try:
+            return all(
+                purity.same_graph(graph, trace(task, shapes, AutocastRules(of_cuda=of_cuda)))
+                for (task, shapes, of_cuda), graph in list(self._graphs.items())
+            )
+        except Untraceable:
+            return False
 
     def _values_changed(self) -> bool:
         return any(array.tobytes() != before for array, before in self._arrays) or any(

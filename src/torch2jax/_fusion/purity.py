@@ -4,14 +4,18 @@
 """
 
 import contextlib
+from typing import Any
 
 from .._compat import torch_fx as compat
 from .._devices.placement import CPU
 from .._modes import locks
 from .._observe.learned import learned
 from .._observe.sandbox import Sandbox, opened
+from .._observe.tensor_writes import is_alias, same_bytes
 from .._program.signature import Signature
 from .._trial.run import run_trial
+from .capture import Captured
+from .graph import Value, replace
 from .untraceable import Untraceable
 
 _REMEDY = "(if that is harmless, pass assume_pure=True)"
@@ -66,3 +70,29 @@ def require_undone(signature: Signature, sandbox: Sandbox) -> None:
     """Call this after `sandbox.trial`."""
     if sandbox.not_undone and not signature.function.options.assume_pure:
         raise Untraceable(f"changes {sandbox.not_undone} {_REMEDY}")
+
+
+def same_graph(a: Captured, b: Captured) -> bool:
+    """Whether two traces have the same operators, literals and closed-over tensors."""
+    return (
+        _outline(a) == _outline(b)
+        and all(map(same_bytes, a.literals.values(), b.literals.values()))
+        and all(
+            map(
+                is_alias,
+                (*a.constants.values(), *a.inspected),
+                (*b.constants.values(), *b.inspected),
+            )
+        )
+    )
+
+
+def _outline(graph: Captured) -> str:
+    numbers: dict[Value, int] = {}
+
+    def numbered(value: Value) -> Any:
+        return numbers.setdefault(value, len(numbers)), value
+
+    nodes = [(node.op, node.args, node.kwargs, node.outputs) for node in graph.nodes]
+    parts = graph.inputs, list(graph.literals), list(graph.constants), nodes, graph.outputs
+    return repr((replace(parts, Value, numbered), len(graph.inspected)))

@@ -20,7 +20,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,8 +120,8 @@ def read(value: Any) -> Contents:
     return Contents(*zip(*entries, strict=True)) if entries else NOTHING
 
 
-def walk(value: Any, skip: Container[int] = ()) -> list[tuple[Any, Contents]]:
-    """Each object that `value` leads to, with its contents, short of those whose ids are in `skip`.
+def walk(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[tuple[Any, Contents]]:
+    """Each object that `value` leads to, with its contents, short of those to `skip`.
 
     A function leads to the variables that it closes over. Classes and Python modules are left out.
     """
@@ -129,7 +129,7 @@ def walk(value: Any, skip: Container[int] = ()) -> list[tuple[Any, Contents]]:
     while pending:
         item = pending.popleft()
         cls = type(item)
-        if cls in SCALARS or id(item) in seen or id(item) in skip or item is ABSENT:
+        if cls in SCALARS or id(item) in seen or item is ABSENT or skip(item):
             continue
         seen.add(id(item))
         if cls is types.FunctionType and not in_framework(item.__module__):

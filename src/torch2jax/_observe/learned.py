@@ -7,6 +7,7 @@ the closure in no known state is observed again.
 
 import collections
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -163,9 +164,23 @@ class Learned:
         """Whether the closure is still in the state that the policy is for."""
         return self.watch is None or self.watch.holds()
 
-    def is_current_for_fusion(self) -> bool:
-        """A fused call fills in no setting or table, so any change to one is somebody else's."""
-        return self.is_current() and (self._settings_watch is None or self._settings_watch.holds())
+    def is_current_for_fusion(self, traces_alike: Callable[[], bool]) -> bool:
+        """Whether the values that a fused function has built in are still those of its closure.
+
+        Some changes may or may not matter: one to an entry that no code mentions, such as another
+        thread's counter, and one to a setting that the function would fill in itself. After those,
+        `traces_alike` says whether new traces equal the old ones.
+        """
+        watches = [watch for watch in (self.watch, self._settings_watch) if watch is not None]
+        if all(watch.holds() for watch in watches):
+            return True
+        readings = [_core.read_watched(watch.probes) for watch in watches]
+        is_used = watches[0].closure.is_used
+        if any(is_used(c.holder, c.key) for c in watches[0].differences()) or not traces_alike():
+            return False
+        for watch, now in zip(watches, readings, strict=True):
+            watch.readings = now
+        return True
 
     def _warn(self) -> None:
         if self.observations is not None:

@@ -131,7 +131,7 @@ class Sandbox:
 
     def new_objects(self, value: Any) -> list[tuple[Any, Contents]]:
         """What `value` leads to, short of the objects that were there before the run."""
-        return holders.walk(value, skip=self._old_ids)
+        return holders.walk(value, skip=lambda item: id(item) in self._old_ids)
 
     def new_tensors(self, value: Any) -> list[Tensor]:
         return holders.tensors_among(self.new_objects(value))
