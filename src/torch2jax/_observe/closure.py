@@ -40,6 +40,7 @@ class Holder:
         self.is_of_library: bool = parent is not None and (
             parent.is_of_library or (type(value) is Global and "." in key)
         )
+        self.is_generator = issubclass(type(value), holders.HOST_GENERATORS)  # Of random numbers.
         self.contents = holders.NOTHING
         self.is_skimmed = False  # The scan has not looked inside its items.
         self.links: list[Any] = []  # What it uses without holding: its class, or its variables.
@@ -118,11 +119,6 @@ class Change(NamedTuple):
     @property
     def place(self) -> Place:
         return self.holder.place(self.key)
-
-    @property
-    def is_draw(self) -> bool:
-        """Whether a random number generator of Python's or NumPy's has moved."""
-        return issubclass(type(self.holder.value), holders.HOST_GENERATORS)
 
 
 def _identity(key: Any) -> Any:
@@ -216,7 +212,8 @@ class ClosureScan:
         """How the objects differ from the contents that they had when they were found."""
         suspects, unchanged = list(self._unprobed), _core.watched_unchanged
         if not unchanged(self._probes, self._readings):
-            suspects += [h for h, probe, old in self._probed if not unchanged((probe,), (old,))]
+            changed = (h for h, probe, old in self._probed if not unchanged((probe,), (old,)))
+            suspects += dict.fromkeys(changed)
         with torch_api.without_function_modes():
             return [c for h in suspects for c in h.changes(h.contents, holders.read(h.value))]
 
@@ -257,11 +254,11 @@ class ClosureScan:
             if is_unread_data or self._array_bytes + value.nbytes > _ARRAY_BYTES:
                 return
             self._array_bytes += value.nbytes
-        # The probe is read first, so that it shows a change that another thread makes meanwhile.
-        if (probe := holders.probe_for(value)) is not None:
-            self._probed.append((holder, probe, *_core.read_watched((probe,))))
-        elif not holders.never_changes(value):
+        # Probes are read first, so that they show a change that another thread makes meanwhile.
+        if (probes := holders.probes_for(value)) is None:
             self._unprobed.append(holder)
+        for probe in probes or ():
+            self._probed.append((holder, probe, *_core.read_watched((probe,))))
         holder.contents = holders.read(value)
         holder.is_skimmed = not holder.named and _is_bulk(value, _BULK_SEQUENCE)
         if holder.is_skimmed or holders.is_live_iterator(cls):
@@ -293,7 +290,7 @@ class ClosureScan:
             )
             if needs_name and not self._is_used(key, child):
                 self._awaiting_name[key].append((holder, child))
-                if not (issubclass(cls, type) and _is_method(child)):
+                if not (issubclass(cls, type) and (_is_method(child) or key.startswith("__"))):
                     self._add_unnamed(holder, child, key)
             elif is_bulk:
                 self._unnamed.append((holder, key, child))

@@ -47,7 +47,8 @@ _TORCH_MACHINERY = (
 SEQUENCES = (list, set, collections.deque)  # Their items have no keys of their own.
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)  # A subclass keeps its own workings in attributes.
 _OF_AUTOGRAD = ("requires_grad", "grad")
-READ_CELL = vars(types.CellType)["cell_contents"].__get__
+_UNPROBED = (set, collections.deque, weakref.ref, np.ndarray, Tensor, Iterator, *HOST_GENERATORS)
+_READ_CELL = vars(types.CellType)["cell_contents"].__get__
 
 
 class Global:
@@ -145,26 +146,23 @@ def tensors_among(objects: list[tuple[Any, Contents]]) -> list[Tensor]:
     return [value for value, _ in objects if issubclass(type(value), Tensor)]
 
 
-def probe_for(value: Any) -> Any:
+def probes_for(value: Any) -> list[Any] | None:
     """What `_core.read_watched` can read to notice any change to `value`. None if nothing can."""
     cls = type(value)
     if cls is Global:
-        return value.namespace.get, value.name
+        return [(value.namespace.get, value.name)]
     if cls is types.CellType:
-        return READ_CELL, value
-    if cls is dict or cls is list or (cls is OrderedDict and not vars(value)):
-        return value
+        return [(_READ_CELL, value)]
     if issubclass(cls, type):
-        return gc.get_referents(vars(value))[0]  # The dict behind the class's read-only view.
-    if cls is types.FunctionType or (_base_to_copy(cls) is object and not _slots(cls)):
-        return attributes_of(value)
-    return None
-
-
-def never_changes(value: Any) -> bool:
-    cls = type(value)
-    is_wrapper = cls in _FIXED_PARTS and cls is not types.FunctionType
-    return is_wrapper or cls in (tuple, frozenset, types.ModuleType)
+        return gc.get_referents(vars(value))  # The dict behind the class's read-only view.
+    if cls is set:
+        return [(frozenset(value).__eq__, value)]
+    if issubclass(cls, _UNPROBED):
+        return None
+    probes = [value] if issubclass(cls, dict | list) else []
+    probes += [(slot.__get__, value) for slot in _slots(cls).values()]
+    own = None if issubclass(cls, types.ModuleType) else attributes_of(value)
+    return probes if own is None else [*probes, own]
 
 
 def cell_contents(cell: types.CellType) -> list[Any]:

@@ -82,11 +82,11 @@ class Judge:
         self._state = self._state or self._number_from_data(sandbox, run) or _first(suspects)
         state = self._state or (None if sandbox.is_trial else self._likely_state(sandbox, run))
 
-        generator = _first([c.holder.label() for c in run.changes if c.is_draw])
+        generator = _first([c.holder.label() for c in run.changes if c.holder.is_generator])
         if differs and state is None and sandbox.may_have_drawn():
             # Another thread may have moved the generator, but nothing else explains the difference.
             generator = "Python's or NumPy's generator"
-        if any(change.is_draw and change.label == state for change in run.changes):
+        if any(change.holder.is_generator and change.label == state for change in run.changes):
             state = None  # The warning about the generator says it better.
 
         earlier = [self._left_tensors.get(torch_api.storage_id(tensor)) for tensor in run.read]

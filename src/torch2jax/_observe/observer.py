@@ -145,7 +145,7 @@ class Observer:
         )
         del self._record  # It holds the arguments, and the caller checks whether anything does.
 
-        lasting = [c for c in changes if not (sandbox.is_reset(c.holder) or c.is_draw)]
+        lasting = [c for c in changes if not (sandbox.is_reset(c.holder) or c.holder.is_generator)]
         is_derived = self.tensors.is_derived
         stored = [c for c in lasting if any(map(is_derived, sandbox.new_tensors(c.new)))]
         seen.own_places = frozenset(change.place for change in lasting)

@@ -10,18 +10,22 @@ import contextlib
 import sys
 import time
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
+
+from torch import Tensor
 
 from .._compat import torch_api
 from . import holders
 from .closure import Change, Holder
+from .holders import Contents
 from .profiling import profiled
 
 # Built-in functions of these modules, and methods of their classes, keep the GIL.
 _KEEP_GIL = {"builtins", "collections", "itertools", "_operator", "_heapq", "_bisect", "_functools"}
 _BLOCKING = (print, open, input)
-_LONG_INTERVAL = 10.0  # Seconds, before Python would take the GIL from the function by force.
+_LONG_INTERVAL = 0.25  # Seconds, before Python would take the GIL from the function by force.
 
 
 class PrivateView:
@@ -30,20 +34,24 @@ class PrivateView:
         # A place leaves this set as soon as another thread is seen to change it.
         self.places = {change.place for change in changes}
         self._private = {change.holder: change.holder.contents for change in changes}
-        self._public = {holder: _read(holder) for holder in self._private}
+        # To read a NumPy generator releases the GIL, so that comes before any value is swapped.
+        in_order = sorted(self._private, key=lambda holder: not holder.is_generator)
+        self._public = {holder: _read(holder) for holder in in_order}
         self._interval = sys.getswitchinterval()
         self._is_private = False
         self._stack = [False]  # For each call in progress, whether it has the private view.
+        # To free a tensor releases the GIL, so the function never holds the last reference to one.
+        self._tensors: list[Tensor] = []
         time.sleep(self._interval)  # A thread that never pauses would take the GIL by force.
-        self._drop_other_threads_places()
+        for holder in self._public:
+            self._read_public(holder)
 
     def changes(self) -> list[Change]:
         """What the function has changed in its view."""
         return [c for h, now in self._private.items() for c in self._between(h, h.contents, now)]
 
-    def restarted(self) -> "PrivateView":
+    def restart(self) -> None:
         self._private = {holder: holder.contents for holder in self._private}
-        return self
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -53,17 +61,24 @@ class PrivateView:
         finally:
             self._switch(False)
 
-    def _on_event(self, frame: types.FrameType, event: str, builtin: Any) -> None:
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if event == "call":
             # The modes that run torch's operators are ours, so no kernel has the private view.
             module = str(frame.f_globals.get("__name__"))
             is_users = module.startswith("torch.nn.") or not holders.in_framework(module)
             self._stack.append(is_users or (self._stack[-1] and not module.startswith("torch2jax")))
         elif event == "c_call":
-            self._stack.append(self._stack[-1] and self._keeps_gil(builtin))
+            self._stack.append(self._stack[-1] and self._keeps_gil(argument))
         elif len(self._stack) > 1:
             self._stack.pop()
+        was_private = self._is_private
         self._switch(self._stack[-1])
+        if event == "return" and self._is_private and not was_private:
+            results = argument if type(argument) in (tuple, list) else [argument]
+            self._tensors += [result for result in results if issubclass(type(result), Tensor)]
+        elif self._tensors and not self._is_private and (was_private or not any(self._stack)):
+            references, self._tensors = list(map(weakref.ref, self._tensors)), []
+            self._tensors = [t for reference in references if (t := reference()) is not None]
 
     def _keeps_gil(self, builtin: Any) -> bool:
         owner = getattr(builtin, "__self__", None)
@@ -77,26 +92,34 @@ class PrivateView:
             return
         self._is_private = to_private
         if to_private:
+            time.sleep(0)  # A thread that is waiting for the GIL would soon take it by force.
             sys.setswitchinterval(_LONG_INTERVAL)
-            self._drop_other_threads_places()
-            shown, hidden = self._private, self._public
+            for holder in self._public:
+                now = self._read_public(holder)
+                self._show(holder, self._private[holder], now)
         else:
-            self._private = {holder: _read(holder) for holder in self._private}
-            shown, hidden = self._public, self._private
-        for holder, contents in shown.items():
-            holder.restore(contents, self._between(holder, contents, hidden[holder]))
-        if not to_private:
+            for holder in reversed(self._public):
+                now = _read(holder)
+                if not holder.is_generator:
+                    self._private[holder] = now
+                    self._show(holder, self._public[holder], now)
+                elif holder.changes(self._public[holder], now):
+                    self._private[holder] = self._public[holder] = now
             sys.setswitchinterval(self._interval)
 
-    def _drop_other_threads_places(self) -> None:
-        for holder, before in self._public.items():
-            self._public[holder] = now = _read(holder)
-            self.places -= {change.place for change in holder.changes(before, now)}
+    def _read_public(self, holder: Holder) -> Contents:
+        before, self._public[holder] = self._public[holder], (now := _read(holder))
+        self.places -= {change.place for change in holder.changes(before, now)}
+        return now
 
-    def _between(self, holder: Holder, a: holders.Contents, b: holders.Contents) -> list[Change]:
+    def _show(self, holder: Holder, wanted: Contents, now: Contents) -> None:
+        if not holder.is_generator:  # A draw comes again from any state.
+            holder.restore(wanted, self._between(holder, wanted, now))
+
+    def _between(self, holder: Holder, a: Contents, b: Contents) -> list[Change]:
         return [change for change in holder.changes(a, b) if change.place in self.places]
 
 
-def _read(holder: Holder) -> holders.Contents:
+def _read(holder: Holder) -> Contents:
     with torch_api.without_function_modes():
         return holders.read(holder.value)

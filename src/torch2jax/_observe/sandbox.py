@@ -66,22 +66,28 @@ class Sandbox:
         is_own_tensor: Callable[[Tensor], bool] = torch_api.is_fake,
         on_copy: bool = True,
     ) -> T:
-        """Calls `run`, which runs the function, and undoes it. It may do that twice."""
-        self.is_own_tensor, self._threads = is_own_tensor, _threads()
+        """Calls `run`, which runs the function, and undoes it. It may do that up to three times."""
+        self.is_own_tensor, self._on_copy, self._threads = is_own_tensor, on_copy, _threads()
         try:
-            self._begin(on_copy)
+            self._begin()
             try:
                 result = run()
-                if (view := self._view_of_doubts()) is None:
-                    return result
+                self._view = self._view_of_doubts()
             except Exception:
                 if (view := self._view_of_doubts()) is None:
                     raise
-            self._undo()
-            self._begin(on_copy)
-            self._view = view
-            with view.in_force():
-                return run()
+                self._view = view
+            # Another thread can slip into the view, where NumPy releases the GIL. It is unlikely to
+            # do that twice, so a change is the function's own only if it comes in two more runs.
+            for _ in range(2 if self._view else 0):
+                assert self._view is not None
+                self.restart()
+                with self._view.in_force():
+                    result = run()
+                self._view.places &= {change.place for change in self._view.changes()}
+                if not self._view.places:
+                    break
+            return result
         finally:
             self._undo()
 
@@ -90,8 +96,10 @@ class Sandbox:
         if self._has_run:
             view, self._view = self._view, None
             self._undo()
-            self._begin(on_copy=True)
-            self._view = view and view.restarted()
+            self._begin()
+            if view is not None:
+                view.restart()
+            self._view = view
 
     def arguments(
         self,
@@ -183,10 +191,10 @@ class Sandbox:
                     holders.write(made, self.closure.holders[identity].contents)
             self._module.reset()
 
-    def _begin(self, on_copy: bool) -> None:
+    def _begin(self) -> None:
         """A module's weightless copy needs no second copy, but must point at the other copies."""
         self._has_run = False
-        if on_copy:
+        if self._on_copy:
             if copyable not in self.closure.memo:
                 self.closure.memo[copyable] = self._plan_copy()
             originals, rewritten = self.closure.memo[copyable]
@@ -227,7 +235,7 @@ class Sandbox:
         if id(holder.value) in self.assigned_tensors or any(map(self.is_own_tensor, tensors)):
             return True
         # A real call cannot be repeated, so there it is enough that the code uses the entry.
-        is_global_generator = holder.parent is None and change.is_draw
+        is_global_generator = holder.parent is None and change.holder.is_generator
         is_used = self.closure.is_used(holder, change.key)
         return is_used and not (self.is_trial or is_global_generator)
 

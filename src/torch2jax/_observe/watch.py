@@ -80,8 +80,14 @@ def _probes(
     is_whole = not any(identity == id(value) for identity, _ in ignored)
     if type(holder.key) is Attribute and holder.key in torch_api.MODULE_BOOKKEEPING:
         return
-    if cls is Global or cls is types.CellType:
-        yield None, holders.probe_for(value)
+    if cls is Global:
+        # Scripts and notebooks define their functions anew, but a package does not.
+        (item,), is_in_package = holder.contents.values, value.namespace.get("__package__")
+        is_fixed = holders.is_definition(item) and is_in_package and not is_thorough
+        if item is not holders.ABSENT and not is_fixed:
+            yield None, (value.namespace.get, value.name)
+    elif cls is types.CellType:
+        yield from ((None, probe) for probe in holders.probes_for(value) or ())
     elif issubclass(cls, dict | list) and len(keys) > _LONGEST_WATCHED:
         yield None, ((dict if issubclass(cls, dict) else list).__len__, value)
     elif issubclass(cls, dict) and not is_whole:
