@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from . import torch_api
-from .torch_api import aten
+from . import private, torch_api
+from .torch_api import FakeTensor, aten
+
+_C = private.module("torch._C")
+FakeTensorMode = private.find("torch._subclasses.fake_tensor.FakeTensorMode")
 
 # Beside views and pointwise operators, these give the same layouts on every kind of device.
 _ALIKE_ON_ANY_DEVICE = {
@@ -95,7 +97,7 @@ class FakeRunner:
         if isinstance(layout, int):
             return operands[layout]
         shape, strides, offset, dtype, device, base = layout
-        with torch._C._DisableTorchDispatch():
+        with _C._DisableTorchDispatch():
             if base is None:
                 meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
             else:
@@ -135,7 +137,7 @@ def _is_alike_on_any_device(op: Any, tensors: Sequence[Tensor]) -> bool:
 
 def _run_on_meta(op: Any, args: tuple, kwargs: dict, tensors: Sequence[Tensor]) -> Any:
     """The layouts of the results. Meta tensors have no device, and are several times quicker."""
-    with torch._C._DisableTorchDispatch():
+    with _C._DisableTorchDispatch():
         metas = {
             id(t): torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
             for t in tensors
