@@ -25,6 +25,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from torch2jax import jax2torch, torch2jax
+from torch2jax._execute.autograd import tapes
 from torch2jax.errors import ContractError
 
 host = pytest.mark.host
@@ -712,3 +713,54 @@ def test_settings_that_change_and_containers_of_parameters():
     for settings.scale in (1.0, 2.0):
         close(f(x, settings, weights), 3 * settings.scale * x)
     close(torch.autograd.grad(f(x, settings, weights).sum(), weights["w"]), [2 * x])
+
+
+# A wrapped torch function inside
+
+
+def checkpointed_gradient(f, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(checkpoint(f, x, use_reentrant=False), x)[0]
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda f, x: func.grad(f)(x),
+        lambda f, x: func.jvp(f, (x,), (x,)),
+        lambda f, x: func.hessian(f)(x),
+        lambda f, x: func.vmap(func.grad(f))(x),
+        checkpointed_gradient,
+    ],
+)
+@pytest.mark.parametrize("fuse", [False, "strict"])
+def test_a_round_trip_whose_first_call_is_transformed(transformed, fuse, randn):
+    cubes, x = lambda x: (x**3).sum(), randn(3, grad=False)
+    close(transformed(jax2torch(torch2jax(cubes, fuse=fuse)), x), transformed(cubes, x))
+
+
+@host
+def test_a_round_trip_frees_the_graphs_of_dropped_results_and_keeps_the_others():
+    inner = lambda x: torch.tanh(x @ x).exp().sum()
+    f, x = jax2torch(torch2jax(inner)), (torch.randn(256, 256) / 16).requires_grad_()
+    f(x).backward()
+    before = tapes.held_bytes()
+    kept = f(x)
+    one_graph = tapes.held_bytes() - before
+    for _ in range(60):
+        f(x)
+    assert 0 < tapes.held_bytes() - before < 30 * one_graph
+    gc.collect()
+    assert tapes.held_bytes() >= one_graph
+    held = tapes.held_bytes()
+    close(torch.autograd.grad(kept, x), torch.autograd.grad(inner(x), x), tol=1e-4)
+    assert tapes.held_bytes() == held - one_graph
+
+
+@host
+def test_arguments_that_only_look_alike_are_traced_apart():
+    f, x = jax2torch(lambda *args, **kwargs: repr(jax.tree.map(str, (args, kwargs)))), torch.ones(1)
+    calls = [(x, 0.0), (x, -0.0), (x, 0), (x, False), (x, "0"), ([x], 0), ((x,), 0), ([x, 0],)]
+    for _ in range(2):
+        found = {f(*args) for args in calls} | {f(x, a=0), f(x, b=0), f(x, {"a": 0})}
+        assert len(found) == len(calls) + 3

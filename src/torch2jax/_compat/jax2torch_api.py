@@ -50,7 +50,7 @@ def dlpack_stream(stream: torch.cuda.Stream) -> int:
 
 transform_is_active: Callable[[], bool] = _C._are_functorch_transforms_active
 _is_tracing = private.first(_C._is_tracing, torch.jit.is_tracing)
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 def tracer_is_active() -> bool:
@@ -71,7 +71,7 @@ def forward_mode_is_active() -> bool:
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
     """False if one is of a subclass, as the tensors of torch's tracers are."""
-    return _PLAIN.issuperset(map(type, tensors))
+    return PLAIN.issuperset(map(type, tensors))
 
 
 @contextlib.contextmanager

@@ -166,7 +166,8 @@ def pullback(program: Program, wanted: Positions, used: Positions, guard: bool) 
         gradients = [jnp.conj(by_input[i]) for i in wanted]
         if not reread:
             return gradients
-        unchanged = jnp.all(fingerprints([inputs[i] for i in reread]) == residuals[-1], axis=1)
+        same = fingerprints([inputs[i] for i in reread]) == residuals[-1]
+        unchanged = same.reshape(len(reread), -1).all(axis=1)
         if can_raise:
             return [*gradients, unchanged]
         return [jnp.where(unchanged.all(), gradient, jnp.nan) for gradient in gradients]

@@ -12,7 +12,8 @@ from torch import Tensor
 from ..._base.dtypes import dtype_j2t, narrowed
 from ..._compat import jax2torch_api as compat
 from ..._compat import jax_api
-from ..._primitive import startup
+from ..._primitive import startup, unclaimed
+from ..._program.program import TICKET_WORDS
 from ...errors import ContractError
 from . import transfer
 from .program import Arrays, Program
@@ -57,28 +58,37 @@ def _inputs_read(program: Program) -> list[int]:
     return [i for i, var in enumerate(jaxpr.invars) if id(var) in read and var.aval.size]
 
 
+def _all_true(flags: Tensor) -> bool:
+    return all(flags.tolist()) if flags.ndim == 1 else bool(flags.all())  # The first is quicker.
+
+
 class Executable:
     """It is compiled even under `jax.disable_jit`, where an output could be an input itself."""
 
     def __init__(self, program: Program) -> None:
         self._origin, self._guarded = program.origin, program.guarded
         self._result_count, self._output_count = program.result_count, len(program.outputs)
-        self._read = [(i, dtype_j2t(program.inputs[i].dtype)) for i in _inputs_read(program)]
-        self._carriers = [_carrier(program.inputs[i]) for i, _ in self._read]
-        self._views = [
-            (n, dtype_j2t(carrier.dtype), carrier.shape)
-            for n, ((i, _), carrier) in enumerate(zip(self._read, self._carriers, strict=True))
-            if carrier != program.inputs[i]
+        self._carriers = {i: _carrier(program.inputs[i]) for i in _inputs_read(program)}
+        # For each input that is read: its position, its dtype, and its carrier if that differs.
+        self._read = [
+            (i, dtype_j2t(program.inputs[i].dtype), None if like == program.inputs[i] else like)
+            for i, like in self._carriers.items()
         ]
         dtypes = [dtype_j2t(output.dtype) for output in program.outputs]
         self._float8_outputs = {i: dtype for i, dtype in enumerate(dtypes) if _is_float8(dtype)}
+        # A function that torch2jax wraps leaves a graph behind, and a residual is its ticket.
+        self._tickets = [
+            i
+            for i, like in enumerate(program.outputs[self._result_count :], self._result_count)
+            if like.dtype == np.int32 and like.shape[-1:] == (TICKET_WORDS,)
+        ]
         self._jax_device = transfer.jax_device(program.origin.device)
         self._on_cpu = program.origin.device.type == "cpu"
         self._compiled = self._compile(program)
 
     def _compile(self, program: Program) -> Any:
         def function(*arrays: Any) -> Arrays:
-            given = {i: array for (i, _), array in zip(self._read, arrays, strict=True)}
+            given = dict(zip(self._carriers, arrays, strict=True))
             inputs = []
             for i, like in enumerate(program.inputs):
                 if i in given:
@@ -92,7 +102,7 @@ class Executable:
 
         function.__name__ = program.origin.name  # Profiles show it.
         sharding = jax_api.single_device_sharding(self._jax_device)
-        types = [jax.ShapeDtypeStruct(c.shape, c.dtype, sharding=sharding) for c in self._carriers]
+        types = [like.update(sharding=sharding) for like in self._carriers.values()]
         with compat.x64_mode(program.origin.x64):
             return jax.jit(function, out_shardings=sharding).lower(*types).compile()
 
@@ -104,26 +114,38 @@ class Executable:
                 return self.run(tensors, own_residuals)
         check_jax_can_run(origin.name)
 
-        lent = []
-        for position, dtype in self._read:
-            tensor = tensors[position]
-            if tensor.dtype != dtype:
-                tensor = narrowed(tensor.detach(), dtype, self._place(position))
-            lent.append(transfer.lendable(tensor))
-        for n, dtype, shape in self._views:
-            lent[n] = lent[n].view(shape).view(dtype)
-
+        if self._tickets:
+            unclaimed.free_if_grown()
         if self._on_cpu:
-            outputs = transfer.run_on_cpu(self._compiled, lent, self._jax_device)
+            arrays = self._compiled(*[self._array_on_cpu(tensors, *read) for read in self._read])
+            outputs = [compat.tensor_over(array, None) for array in arrays]
         else:
+            lent = [self._lendable(tensors, *read) for read in self._read]
             copied = self._output_count if own_residuals else self._result_count
-            outputs = transfer.run_on_gpu(self._compiled, lent, origin.device, copied)
+            arrays, outputs = transfer.run_on_gpu(self._compiled, lent, origin.device, copied)
 
+        # A residual keeps its array. That saves making one again, and shows that a ticket is live.
+        for i in self._tickets if own_residuals else range(self._result_count, self._output_count):
+            outputs[i].jax_array = arrays[i]  # type: ignore[attr-defined]
         for i, dtype in self._float8_outputs.items():
             outputs[i] = outputs[i].view(dtype)
-        if self._guarded and not outputs[-1].all():
+        if self._guarded and not _all_true(outputs[-1]):
             raise self._changed_input(outputs[-1])
         return outputs[: self._output_count]
+
+    def _array_on_cpu(self, tensors: Sequence[Tensor], position: int, dtype: Any, view: Any) -> Any:
+        array = getattr(tensors[position], "jax_array", None)
+        if array is not None and view is None:
+            return array
+        tensor = self._lendable(tensors, position, dtype, view)
+        return compat.array_over(tensor, self._jax_device, None)
+
+    def _lendable(self, tensors: Sequence[Tensor], position: int, dtype: Any, view: Any) -> Tensor:
+        tensor = tensors[position]
+        if tensor.dtype != dtype:
+            tensor = narrowed(tensor.detach(), dtype, self._place(position))
+        tensor = transfer.lendable(tensor)
+        return tensor if view is None else tensor.view(view.shape).view(dtype_j2t(view.dtype))
 
     def _place(self, position: int) -> str:
         places = self._origin.places

@@ -15,7 +15,7 @@ _SPREAD, _MIX = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 
 
 def fingerprints(arrays: Sequence[jax.Array]) -> jax.Array:
-    return jnp.stack([_fingerprint(array) for array in arrays])
+    return jnp.concatenate([_fingerprint(array) for array in arrays])
 
 
 def _fingerprint(array: jax.Array) -> jax.Array:

@@ -54,14 +54,9 @@ def lendable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def run_on_cpu(compiled: Callable[..., Any], tensors: Sequence[Tensor], cpu: Any) -> list[Tensor]:
-    outputs = compiled(*[compat.array_over(tensor, cpu, None) for tensor in tensors])
-    return [compat.tensor_over(output, None) for output in outputs]
-
-
 def run_on_gpu(
     compiled: Callable[..., Any], tensors: Sequence[Tensor], device: torch.device, copied: int
-) -> list[Tensor]:
+) -> tuple[Sequence[jax.Array], list[Tensor]]:
     """Runs as if on torch's current stream. The first `copied` outputs get torch's own memory.
 
     When a tensor over XLA's memory is freed, XLA reuses the memory without waiting for torch's
@@ -78,7 +73,7 @@ def run_on_gpu(
         views = [compat.tensor_over(output, stream) for output in outputs]
         copies = [view.clone() for view in views[:copied]]
         make_xla_wait(device)
-    return copies + views[copied:]
+    return outputs, copies + views[copied:]
 
 
 def _lend(tensors: Sequence[Tensor], device: torch.device) -> list[jax.Array]:

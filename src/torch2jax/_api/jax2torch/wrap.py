@@ -1,12 +1,13 @@
 """`jax2torch()`, and the callable that it returns."""
 
 import functools
+import operator
 import sys
 import threading
 import types
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -54,6 +55,7 @@ class JaxFunction:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn, self._name = fn, name_of(fn)
         self._specialisations: dict[Any, Specialisation] = {}
+        self.by_description: dict[Any, Specialisation] = {}  # The same, by a quicker key.
         self._mutex = threading.Lock()
         self._token = uuid.uuid4().hex
         self.__name__ = self.__qualname__ = self._name
@@ -80,6 +82,7 @@ class JaxFunction:
         with self._mutex:
             if len(self._specialisations) >= _MAX_SPECIALISATIONS:
                 del self._specialisations[next(iter(self._specialisations))]
+                self.by_description.clear()
             return self._specialisations.setdefault(signature, made)
 
     def _leaf_types(self, leaves: list[Any]) -> list[Any]:
@@ -134,12 +137,49 @@ def _as_container(value: Any) -> Any:
     return list(value) if isinstance(value, torch.nn.ParameterList) else value
 
 
+_tensor_type = operator.attrgetter("shape", "dtype", "device", "layout")
+
+
+def _describe(values: Iterable[Any], tensors: list[Any], description: list[Any]) -> bool:
+    """Flattens the usual arguments, in a third of the time that `trees` and a signature take.
+
+    Returns False at anything but a plain tensor, a Python scalar, a tuple, a list or a dict.
+    """
+    for value in values:
+        cls = type(value)
+        if cls in compat.PLAIN and not value.is_nested:
+            tensors.append(value)
+            description += _tensor_type(value)
+        elif cls in trees.SCALARS:
+            description += cls, repr(value)  # That tells 0.0 from -0.0, and makes NaN equal itself.
+        elif cls is dict or cls is tuple or cls is list:
+            description += cls, tuple(value) if cls is dict else len(value)
+            if not _describe(value.values() if cls is dict else value, tensors, description):
+                return False
+        else:
+            return False
+    return True
+
+
 @compat.hidden_from_dynamo
 def _call(function: JaxFunction, args: Any, kwargs: Any) -> Any:
-    check_jax_can_run(function.__name__)
-    args, kwargs = tuple(map(_as_container, args)), {k: _as_container(v) for k, v in kwargs.items()}
-    leaves, structure = trees.flatten((args, kwargs), native=Tensor)
-    return function.specialised(structure, leaves)(leaves)
+    leaves: list[Any] = []
+    description = [compat.trace_settings(), len(args), tuple(kwargs)]
+    try:
+        is_usual = _describe((*args, *kwargs.values()), leaves, description) and bool(leaves)
+    except RecursionError:  # A container holds itself, which `trees` will report.
+        is_usual = False
+    key = tuple(description) if is_usual else None
+    found = function.by_description.get(key)
+    if found is None:
+        check_jax_can_run(function.__name__)
+        args = tuple(map(_as_container, args))
+        kwargs = {name: _as_container(value) for name, value in kwargs.items()}
+        leaves, structure = trees.flatten((args, kwargs), native=Tensor)
+        found = function.specialised(structure, leaves)
+        if is_usual:
+            function.by_description[key] = found
+    return found(leaves)
 
 
 def _call_in_graph(token: str, args: Any, kwargs: Any) -> Any:
