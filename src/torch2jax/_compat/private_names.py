@@ -34,7 +34,7 @@ _NEEDED = {
         "torch._C._autograd": """
             _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks
             _saved_tensors_hooks_disable _saved_tensors_hooks_enable
-            _saved_tensors_hooks_get_disabled_error_message _saved_tensors_hooks_is_enabled""",
+            _saved_tensors_hooks_get_disabled_error_message""",
         "torch._C._functorch": """
             get_dynamic_layer_stack_depth get_unwrapped is_functorch_wrapped_tensor
             pop_dynamic_layer_stack push_dynamic_layer_stack
@@ -104,7 +104,7 @@ _NEEDED = {
         "torch._C": """
             _from_dlpack _get_fp32_precision_getter _is_tracing _set_grad_enabled
             _storage_Use_Count""",
-        "torch._C._autograd": "SavedTensor _top_saved_tensors_default_hooks",
+        "torch._C._autograd": "_top_saved_tensors_default_hooks",
         "torch._compile": "_disable_dynamo",
         "torch._dynamo.eval_frame": "_TorchDynamoContext",
         "torch._guards": "TracingContext",

@@ -29,6 +29,7 @@ _pop_level = _C._functorch.pop_dynamic_layer_stack
 _push_level = _C._functorch.push_dynamic_layer_stack
 _pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 _push_hooks = _C._autograd._push_saved_tensors_default_hooks
+_why_hooks_are_refused = _C._autograd._saved_tensors_hooks_get_disabled_error_message
 # Before torch 2.8, the saved-tensor hooks that are in force cannot be read.
 _CAN_READ_HOOKS = private.exists(_C._autograd._top_saved_tensors_default_hooks)
 
@@ -48,6 +49,7 @@ SETTINGS = (
     _function_mode_count,
     _dispatch_mode_count,
     _transform_depth,
+    _why_hooks_are_refused,
     *([_top_hooks] if _CAN_READ_HOOKS else []),
 )
 
@@ -64,7 +66,7 @@ def _set_modes(function_modes: list[Any], dispatch_modes: list[Any]) -> None:
 
 
 def _has_unreadable_hooks() -> bool:
-    if _CAN_READ_HOOKS or not _C._autograd._saved_tensors_hooks_is_enabled():
+    if _CAN_READ_HOOKS or _why_hooks_are_refused() is not None:
         return False
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("hooks are installed"):
@@ -106,7 +108,7 @@ class ThreadState:
         # stack and forbids saved-tensor hooks, or in a checkpoint, which has installed such hooks.
         self._levels: list[Any] = []
         self._hooks: list[Any] = []
-        self._refusal = _C._autograd._saved_tensors_hooks_get_disabled_error_message()
+        self._refusal = _why_hooks_are_refused()
         # Hooks that cannot be read cannot be put back either, so idle hooks cover them.
         self._covers = [(torch.Tensor.detach, _unchanged)] if _has_unreadable_hooks() else []
         self._cover = itertools.starmap(_push_hooks, self._covers)

@@ -355,7 +355,7 @@ def is_refusal(node: Any) -> bool:
 
 def saved_tensor_hooks_refused() -> bool:
     """True inside `torch.func.grad` and its kind."""
-    return not _C._autograd._saved_tensors_hooks_is_enabled()
+    return _C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None
 
 
 def lacks_derivative(error: BaseException) -> bool:
