@@ -49,7 +49,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The weekly run adds whatever JAX and torch were released last.
+        # The weekly run adds the newest Python.
         stack: ${{ fromJSON((github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && '["oldest", "newest", "latest"]' || '["oldest", "newest"]') }}
     runs-on: ubuntu-24.04
     timeout-minutes: 40

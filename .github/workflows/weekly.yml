@@ -30,3 +30,17 @@ jobs:
         with:
           python-version: "3.11"
       - run: ${{ matrix.command }}
+
+  # It gives notice of what the next releases of JAX and torch will break.
+  nightly:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: scripts/stacks nightly

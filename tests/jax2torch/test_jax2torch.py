@@ -744,6 +744,7 @@ def test_a_round_trip_frees_the_graphs_of_dropped_results_and_keeps_the_others()
     inner = lambda x: torch.tanh(x @ x).exp().sum()
     f, x = jax2torch(torch2jax(inner)), (torch.randn(256, 256) / 16).requires_grad_()
     f(x).backward()
+    gc.collect()
     before = tapes.held_bytes()
     kept = f(x)
     one_graph = tapes.held_bytes() - before

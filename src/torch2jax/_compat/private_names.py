@@ -72,6 +72,13 @@ _NEEDED = {
         "torch._decomp": "decomposition_table",
         "torch._subclasses.fake_tensor": "DataDependentOutputException DynamicOutputShapeException",
     },
+    "fusion under autocast": {
+        "torch.Tensor": "_make_subclass",
+        "torch._C": """
+            _disabled_torch_function_impl _dispatch_get_registrations_for_dispatch_key
+            _dispatch_tls_is_dispatch_key_included""",
+        "torch.overrides": "_get_current_function_mode_stack",
+    },
     "jax2torch": {
         "jax._src.config": "trace_context",
         "jaxlib._jax": "buffer_to_dlpack_managed_tensor dlpack_managed_tensor_to_buffer",
@@ -118,6 +125,9 @@ WEAKENED = {
     },
     "a call on a mesh with Auto axes gathers its arguments": {
         "jax._src.dispatch": "prim_requires_devices_during_lowering",
+    },
+    "fusion may miss a branch on a size that depends on data, if the function catches errors": {
+        "torch.fx.experimental.symbolic_shapes.ShapeEnv": "_make_data_dependent_error",
     },
     "torch.cond and its kind may fail in a call": {
         "torch._ops": "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _higher_order_ops",
