@@ -760,7 +760,10 @@ def test_a_round_trip_frees_the_graphs_of_dropped_results_and_keeps_the_others()
 
 @host
 def test_arguments_that_only_look_alike_are_traced_apart():
-    f, x = jax2torch(lambda *args, **kwargs: repr(jax.tree.map(repr, (args, kwargs)))), torch.ones(1)
+    f, x = (
+        jax2torch(lambda *args, **kwargs: repr(jax.tree.map(repr, (args, kwargs)))),
+        torch.ones(1),
+    )
     calls = [(x, 0.0), (x, -0.0), (x, 0), (x, False), (x, "0"), ([x], 0), ((x,), 0), ([x, 0],)]
     for _ in range(2):
         found = {f(*args) for args in calls} | {f(x, a=0), f(x, b=0), f(x, {"a": 0})}
