@@ -1,6 +1,7 @@
 """A strictly fused function exports with a symbolic batch size."""
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import pytest
 import torch
