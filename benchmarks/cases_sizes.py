@@ -1,11 +1,10 @@
 """Cases in which every step has a new size, so that tracing and compiling are the cost.
 
-`python benchmarks/cases_sizes.py 5000 [--fuse]` prints the process's memory as the sizes go by.
+`python benchmarks/cases_sizes.py 5000` prints the process's memory as the sizes go by.
 """
 
 import argparse
 import functools
-import gc
 import itertools
 import resource
 from collections.abc import Callable
@@ -52,10 +51,10 @@ def on_new_graphs(gradient: Callable[..., Any]) -> Step:
     return step
 
 
-def new_sizes(fuse: bool = False) -> Contenders:
+def new_sizes() -> Contenders:
     torch.manual_seed(0)
     net = GraphNetwork().to(torch_device())
-    apply, params, state = wrap_module(net, fuse=fuse)
+    apply, params, state = wrap_module(net)
 
     def energy_in_torch(nodes: Any, edges: Any) -> torch.Tensor:
         return net(*(torch.tensor(np.asarray(x), device=torch_device()) for x in (nodes, edges)))
@@ -97,13 +96,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", type=int)
     parser.add_argument("--fuse", action="store_true")
-    parser.add_argument("--callback", action="store_true", help="measure pure_callback instead")
+    parser.add_argument(
+        "--jit", action="store_true", help="and clear its cache, which keeps every executable"
+    )
     args = parser.parse_args()
-    step = new_sizes(args.fuse)[COMPILED_CALLBACK if args.callback else OURS]()
+    apply, params, state = wrap_module(GraphNetwork(), fuse=args.fuse)
+    gradient: Any = jax.grad(lambda params, *graph: apply(params, state, *graph)[0])
+    gradient = jax.jit(gradient) if args.jit else gradient
+    step = on_new_graphs(functools.partial(gradient, params))
     for count in range(1, args.sizes + 1):
         jax.block_until_ready(step())
+        if args.jit and count % 50 == 0:
+            gradient.clear_cache()
         if count % max(1, args.sizes // 10) == 0:
-            gc.collect()
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # KiB on Linux.
             print(f"{count:6} sizes: peak {peak:,.0f} MiB", flush=True)
 

@@ -1,13 +1,18 @@
 """Outside `jit`, the shape of a result may depend on the data."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from support import XLA_ERRORS, close, tensor
 from torch import nn
 
 from torch2jax import torch2jax, wrap_module
+from torch2jax._api import wrapped
 
 ROWS = jnp.array([[1.0, -2, -3], [1, 2, -3], [-1, -2, -3], [1, 2, 3], [4, 5, -6]])
 
@@ -98,3 +103,16 @@ def test_where_a_shape_must_be_fixed():
             transformed().block_until_ready()
     with pytest.raises(ValueError, match="output_shapes says"):
         torch2jax(lambda x: x[x > 0], output_shapes=torch.Size([1]))(ROWS[1])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("fuse", [False, True])
+def test_old_sizes_are_let_go(fuse, monkeypatch):
+    monkeypatch.setattr(wrapped, "_MAX_SPECIALISATIONS", 2)
+    f, signatures = torch2jax(lambda x: x.sin().sum(), fuse=fuse), []
+    for size in range(1, 6):
+        jax.grad(f)(np.ones(size, np.float32))
+        signatures.append(weakref.ref([*f._specialisations.values()][-1].signature))
+    gc.collect()
+    gc.collect()  # The first one retires the runners, and the second frees what they held.
+    assert [signature() is None for signature in signatures] == [True] * 3 + [False] * 2

@@ -93,9 +93,10 @@ class Specialisation:
             return False  # The call itself will notice, and is then observed.
         if known.closure_changed() and known.policy.observe:
             return True
-        if known.observations is not None and known.observations.not_undone:
-            return False  # Each further trial would leave a trace too.
-        if needs_trial_each_time(self.signature):
-            return True
+        if (seen := known.observations) is not None:
+            if seen.not_undone:
+                return False  # Each further trial would leave a trace too.
+            if seen.reads_sizes and needs_trial_each_time(self.signature):
+                return True
         # A function that carries state may change its own shapes, as one that grows a cache does.
         return known.policy.carries_state and self._trials < _TRIALS_OF_STATE and jax_api.is_eager()

@@ -23,7 +23,7 @@ from .._program.signature import Signature
 
 
 class Staged:
-    """It is kept across changes to the closure that leave the types alone."""
+    """A `Specialisation` reuses this after a change to the closure that leaves the types alone."""
 
     def __init__(
         self, signature: Signature, layout: MeshLayout | None, mesh: Any, arrays: Sequence[Any]

@@ -65,9 +65,8 @@ def _may_run_again(signature: Signature) -> bool:
 
 
 def needs_trial_each_time(signature: Signature) -> bool:
-    """A trial run undoes what it changes in Python and in tensors, but no other side effect."""
-    seen = learned[signature].observations
-    if seen is None or not seen.reads_sizes or signature.function.options.has_side_effect:
+    """Whether a function whose shapes may vary must have them predicted for the coming call."""
+    if signature.function.options.has_side_effect:  # A trial run could not undo that.
         return False
     is_transformed = jax_api.outermost_trace() is not None
     return is_transformed and jax_api.is_eager() and not _may_run_again(signature)

@@ -22,6 +22,7 @@ from .._execute import failures
 from .._primitive import startup, unclaimed
 from .._program.function import Function
 from .._trial.examples import Example
+from .._trial.operands import parameters_of
 from ..errors import ContractError
 from . import symbolic_rows, varying_shapes
 from .specialisation import Specialisation
@@ -45,21 +46,9 @@ def is_key(value: Any) -> bool:
     return raw or jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def accepts_rng(fn: Any) -> bool:
-    """Whether `rng` is a parameter of the torch function itself."""
-    try:
-        return "rng" in inspect.signature(getattr(fn, "forward", fn)).parameters
-    except (TypeError, ValueError):  # A builtin.
-        return False
-
-
 def signature_with_rng(fn: Any) -> inspect.Signature:
     """That of the torch function, without its annotations, which are of tensors."""
-    try:
-        own = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
-    except (TypeError, ValueError):  # A builtin.
-        own = inspect.signature(lambda *args, **kwargs: None).parameters.values()
-    parameters = [p.replace(annotation=p.empty) for p in own]
+    parameters = [p.replace(annotation=p.empty) for p in parameters_of(fn).values()]
     if all(p.name != "rng" for p in parameters):
         parameters.append(inspect.Parameter("rng", inspect.Parameter.KEYWORD_ONLY, default=None))
     return inspect.Signature(sorted(parameters, key=lambda p: p.kind))
@@ -147,8 +136,8 @@ class Wrapped:
                 raise ValueError(
                     f"rng must be one key, but it has shape {rng.shape}. Use jax.vmap over keys."
                 )
-        elif accepts_rng(getattr(self._function.fn, "method", self._function.fn)):
-            return None
+        elif "rng" in parameters_of(getattr(self._function.fn, "method", self._function.fn)):
+            return None  # It is an argument of the torch function itself.
         elif rng is not None:
             raise TypeError(f"rng must be a JAX key, such as jax.random.key(0), not {rng!r:.80}.")
         return kwargs.pop("rng")

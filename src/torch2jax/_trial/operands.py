@@ -1,7 +1,7 @@
 """Describes a call's arrays as operands: their types and roles, and the dtypes torch sees."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,15 +45,20 @@ def rows_axes(function: Function, structure: Branch, avals: Sequence[Any]) -> li
     return axes
 
 
+def parameters_of(fn: Any) -> Mapping[str, inspect.Parameter]:
+    """Those of a function, or of a module's `forward`. A builtin is taken to accept anything."""
+    try:
+        return inspect.signature(getattr(fn, "forward", fn)).parameters
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **kwargs: None).parameters
+
+
 def _check_keywords(function: Function) -> None:
     """A misspelt name in `kwarg_axes` would leave the real one split along axis 0."""
     if not function.options.kwarg_axes:
         return
     fn = function.fn.method if function.module else function.fn  # type: ignore[attr-defined]
-    try:
-        parameters = inspect.signature(getattr(fn, "forward", fn)).parameters
-    except (TypeError, ValueError):  # A builtin.
-        return
+    parameters = parameters_of(fn)
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return
     if unknown := [name for name in function.options.kwarg_axes if name not in parameters]:

@@ -149,7 +149,8 @@ def _with_advice(
 ) -> Exception:
     """`error` is from the first run with data, which had the `known` values."""
     function = inputs.function
-    for path, cls in trees.containers(inputs.structure):
+    for path, part in trees.walk(inputs.structure):
+        cls = part.node.cls if isinstance(part, trees.Branch) else object
         if cls.__module__.startswith("jax.experimental.sparse"):
             error.add_note(
                 f"{function.argument_label(path)} is a {cls.__name__}, which torch does not know. "

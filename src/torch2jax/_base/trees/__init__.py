@@ -18,7 +18,6 @@ from .structure import (
     Path,
     Static,
     Structure,
-    containers,
     count,
     deferred_leaves,
     describe_path,
@@ -28,6 +27,7 @@ from .structure import (
     outline,
     paths,
     static_leaves,
+    walk,
 )
 
 Node = Container

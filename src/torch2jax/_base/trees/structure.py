@@ -71,14 +71,17 @@ class Branch(NamedTuple):
 Structure = Branch | Static | None
 
 
-def paths(structure: Structure, prefix: Path = ()) -> Iterator[Path]:
+def walk(structure: Structure, path: Path = ()) -> Iterator[tuple[Path, Structure]]:
+    """Each container and each leaf, in order, with the keys that lead to it."""
+    yield path, structure
+    if isinstance(structure, Branch):
+        for key, child in zip(structure.node.keys, structure.children, strict=True):
+            yield from walk(child, (*path, key))
+
+
+def paths(structure: Structure) -> Iterator[Path]:
     """The keys that lead to each array leaf."""
-    if structure is None:
-        yield prefix
-    elif not isinstance(structure, Static):
-        node, children = structure
-        for key, child in zip(node.keys, children, strict=True):
-            yield from paths(child, (*prefix, key))
+    return (path for path, part in walk(structure) if part is None)
 
 
 def count(structure: Structure) -> int:
@@ -87,23 +90,11 @@ def count(structure: Structure) -> int:
 
 def static_leaves(structure: Structure, prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each leaf that is not an array, with the keys that lead to it."""
-    if isinstance(structure, Static):
-        yield prefix, structure.value
-    elif structure is not None:
-        for key, child in zip(structure.node.keys, structure.children, strict=True):
-            yield from static_leaves(child, (*prefix, key))
+    return ((path, s.value) for path, s in walk(structure, prefix) if isinstance(s, Static))
 
 
 def deferred_leaves(structure: Structure) -> list[tuple[Path, Deferred]]:
     return [(path, v) for path, v in static_leaves(structure) if isinstance(v, Deferred)]
-
-
-def containers(structure: Structure, prefix: Path = ()) -> Iterator[tuple[Path, type]]:
-    """The class of each container, with the keys that lead to it."""
-    if isinstance(structure, Branch):
-        yield prefix, structure.node.cls
-        for key, child in zip(structure.node.keys, structure.children, strict=True):
-            yield from containers(child, (*prefix, key))
 
 
 def is_data_class(cls: type) -> bool:
