@@ -114,3 +114,17 @@ def test_no_calls_and_bad_input():
         explain(jnp.ones(2))
     with pytest.raises(TypeError, match="cannot be inside jit"):
         jax.jit(lambda x: explain(jnp.sin, x))(1.0)
+
+
+def test_a_wrapped_module_is_not_told_to_use_wrap_module():
+    total = torch.zeros(())
+
+    class Counting(torch.nn.Module):
+        def forward(self, x):
+            return x + total.add_(1)
+
+    apply, params, state = wrap_module(Counting(), has_side_effect=True)
+    for _ in range(3):
+        report = explain(apply, params, state, normal(3))
+    assert "buffer of the module" in finding(report, "lock", "take turns").remedy
+    assert "wrap_module" not in repr(report)

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import queue
+import signal
 import sys
 import threading
 import warnings
@@ -252,6 +254,43 @@ def test_threads_share_the_graphs(gpu):
         thread.join()
     ordinary = jax.jit(TRANSFORMS["gradient"](torch2jax(net)))
     close(results, {i: ordinary(normal(3, 4, seed=i)) for i in range(20)})
+
+
+def test_another_thread_may_use_the_gpu_during_a_capture(gpu):
+    sums = queue.SimpleQueue()
+
+    def work():
+        sums.put(torch.ones(1 << 19, device=gpu).sum().item())
+
+    class Interleaved(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if torch.cuda.is_current_stream_capturing():
+                (thread := threading.Thread(target=work)).start()
+                thread.join()
+            return x + 1
+
+    check(lambda f: f, Interleaved.apply)
+    assert sums.get_nowait() == 1 << 19
+
+
+def test_a_torch_that_hides_its_graphs_replays_them_itself(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "raw_cuda_graph_exec", lambda _: 0, raising=False)
+    check(TRANSFORMS["gradient"], mlp(gpu), python=True)
+
+
+def test_ctrl_c_during_a_capture_leaves_cuda_usable():
+    def fn(x):
+        if torch.cuda.is_current_stream_capturing():
+            signal.raise_signal(signal.SIGINT)
+        return x + 1
+
+    f, x = torch2jax(fn, cuda_graph=True), normal(4)
+    with pytest.raises(KeyboardInterrupt):
+        for _ in range(4):
+            close(f(x), x + 1)
+    assert not torch.cuda.is_current_stream_capturing()
+    check(TRANSFORMS["gradient"], torch.sin)
 
 
 # The closure

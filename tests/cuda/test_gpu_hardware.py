@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from support import close, normal, run_python, tensor
 from torch import nn
 
-from torch2jax import j2t, t2j, torch2jax
+from torch2jax import explain, j2t, t2j, torch2jax
 
 pytestmark = pytest.mark.host  # They choose their devices themselves.
 
@@ -73,6 +73,25 @@ def test_a_weight_update_does_not_overtake_a_slow_call(gpu):
             results[-1].block_until_ready()
         w.add_(1)
     close(results, [count * x for count in range(4)])
+
+
+@pytest.mark.filterwarnings("error::torch2jax.errors.PerformanceWarning")
+def test_a_replay_is_ordered_with_slow_work_before_and_after_it(gpu):
+    w, x, results = torch.zeros(1 << 16, device=gpu), jnp.ones(1 << 16), []
+    f = jax.jit(torch2jax(lambda x: x * w, cuda_graph=True))
+    for _ in range(8):
+        results.append(f(x) + 1)
+        stall()
+        w.add_(1)
+    close(results, [(count + 1) * x for count in range(8)])
+
+
+@pytest.mark.hardware("its kernels take no time")
+def test_explain_tells_a_call_that_the_gpu_limits(gpu):
+    f = jax.jit(torch2jax(lambda x: stall() or x + 1, output_shapes=lambda x: x))
+    for _ in range(3):
+        f(normal(4)).block_until_ready()
+    assert "bound by the GPU" in " ".join(repr(explain(f, normal(4))).split())
 
 
 def test_a_plain_call_does_not_sync(gpu):

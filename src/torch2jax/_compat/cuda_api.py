@@ -71,8 +71,9 @@ def setting_probes(ordinal: int) -> list[tuple[Any, Any]]:
 
 def leave_pool(ordinal: int, pool: tuple[int, int]) -> None:
     """Ends a failed capture's use of its memory pool, unless torch has done so itself."""
+    end = private.first(_C._cuda_endAllocateToPool, _C._cuda_endAllocateCurrentStreamToPool)
     try:
-        _C._cuda_endAllocateToPool(ordinal, pool)
+        end(ordinal, pool)
     except RuntimeError:
         return
     _C._cuda_releasePool(ordinal, pool)

@@ -93,7 +93,7 @@ _NEEDED = {
         "torch": "_cudnn_rnn_flatten_weight",
         "torch._C": """
             _CudaEventBase _cuda_getCurrentStream _cuda_getDevice _cuda_maybeExchangeDevice
-            _cuda_endAllocateToPool _cuda_getCurrentRawStream _cuda_releasePool
+            _cuda_getCurrentRawStream _cuda_releasePool
             _get_cublas_allow_tf32 _get_cudnn_allow_tf32 _get_deterministic_algorithms
             _cuda_setStream _is_multithreading_enabled _set_multithreading_enabled""",
     },
@@ -109,6 +109,7 @@ _NEEDED = {
         "torch.UntypedStorage": "_swap_data_ptr_",
         "torch.distributions.Distribution": "_validate_args",
         "torch._C": """
+            _cuda_endAllocateCurrentStreamToPool _cuda_endAllocateToPool
             _from_dlpack _get_fp32_precision_getter _is_tracing _set_grad_enabled
             _storage_Use_Count""",
         "torch._C._autograd": "_top_saved_tensors_default_hooks",

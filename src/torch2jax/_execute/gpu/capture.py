@@ -1,6 +1,7 @@
 """Records a function's kernels, without running them, and leaves CUDA usable if that fails."""
 
 import contextlib
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -105,6 +106,18 @@ def _waits_for_values(op: Any, kwargs: dict[str, Any], tensors: list[Tensor]) ->
     return torch_api.traits_of(op).reads_value and kwargs.get("output_size") is None
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector may destroy another graph, which would fail this thread's capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Memory:
     """A pool of torch's allocator, which several graphs share, and the stream that captures them.
 
@@ -123,7 +136,12 @@ class Memory:
         graph, default = torch.cuda.CUDAGraph(), torch.cuda.default_stream(self._device)
         streams.active_scope().drain()
         self._stream.wait_stream(default)  # torch sets up the generators with kernels.
-        with _one_at_a_time, signals.deferred(), torch.cuda.stream(self._stream):
+        with (
+            _one_at_a_time,
+            signals.deferred(),
+            _without_collection(),
+            torch.cuda.stream(self._stream),
+        ):
             if torch.__version__ < "2.14":  # Later releases find the generators themselves.
                 for generator in generators:
                     graph.register_generator_state(generator)
