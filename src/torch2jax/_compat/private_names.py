@@ -46,7 +46,7 @@ _NEEDED = {
     },
     "derivatives": {
         "torch.autograd.Variable": "_execution_engine",
-        "torch._C": "_is_fwd_grad_enabled",
+        "torch._C": "_is_fwd_grad_enabled _is_multithreading_enabled _set_multithreading_enabled",
         "torch._C._autograd": "_get_sequence_nr",
     },
     "vmap": {
@@ -95,7 +95,7 @@ _NEEDED = {
             _CudaEventBase _cuda_getCurrentStream _cuda_getDevice _cuda_maybeExchangeDevice
             _cuda_getCurrentRawStream _cuda_releasePool
             _get_cublas_allow_tf32 _get_cudnn_allow_tf32 _get_deterministic_algorithms
-            _cuda_setStream _is_multithreading_enabled _set_multithreading_enabled""",
+            _cuda_setStream""",
     },
     FALLS_BACK: {
         "jax._src.api": "Inline",
