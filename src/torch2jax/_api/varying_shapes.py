@@ -44,7 +44,7 @@ def take_results(
 
 @jax.jit
 def _harmless_effect(placed: jax.Array) -> None:
-    jax.debug.callback(id, placed)
+    jax.debug.callback(lambda _: None, placed)
 
 
 def as_arrays(results: list[Tensor], signature: Signature, operands: Sequence[Any]) -> list[Any]:

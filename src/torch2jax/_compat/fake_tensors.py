@@ -126,7 +126,7 @@ def _key(op: Any, tensors: Sequence[Tensor], recipe: Any) -> Any:
     return recipe, torch.get_default_dtype(), *layouts, *map(_device, tensors)
 
 
-def _device(tensor: Tensor) -> torch.device:
+def _device(tensor: Any) -> torch.device:
     return tensor.fake_device if type(tensor) is FakeTensor else tensor.device
 
 
@@ -167,7 +167,7 @@ def _describe(
             offset -= int(operands[base].storage_offset())
         if (t.dtype != operands[base].dtype) if base is not None else offset:
             return None
-        layouts.append(_Layout(t.shape, t.stride(), offset, t.dtype, device or t.fake_device, base))
+        layouts.append(_Layout(t.shape, t.stride(), offset, t.dtype, device or _device(t), base))
     return container, layouts
 
 

@@ -21,7 +21,10 @@ from .._modes import randomness
 _TO_PYTHON = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _INDEX_DTYPES = (torch.int32, torch.int64)
 # These return as many 8-byte elements as this function of their first operand says.
-_SIZED_BY_VALUES = {aten.repeat_interleave.Tensor: Tensor.sum, aten.bincount.default: Tensor.max}
+_SIZED_BY_VALUES: dict[Any, Any] = {
+    aten.repeat_interleave.Tensor: Tensor.sum,
+    aten.bincount.default: Tensor.max,
+}
 # On a GPU these assert something about an operand that is no index, such as a probability.
 _ASSERT_ON_VALUES = {
     *(aten._assert_async.default, aten._assert_async.msg, aten.binary_cross_entropy.default),
