@@ -22,7 +22,7 @@ from torch2jax.errors import ContractError, PerformanceWarning
 
 pytestmark = pytest.mark.filterwarnings("error::torch2jax.errors.PerformanceWarning")
 X = torch.arange(15.0).reshape(5, 3).mul(1.7).sin()
-W = torch.arange(6.0).reshape(2, 3).cos()
+OLD_TORCH = torch.__version__ < "2.13"  # Its fake kernels need the values of more sizes.
 
 
 def gradient_in_torch(fn, x):
@@ -212,6 +212,8 @@ SELECTIONS = {
 @pytest.mark.host
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_a_mask_becomes_a_selection(name):
+    if OLD_TORCH and name in ("extremes", "experts", "twice", "loss", "classes"):
+        pytest.skip("This torch cannot trace it.")
     assert_like_torch(with_gradient(lambda x: [SELECTIONS[name](x)]), X)
 
 
@@ -228,6 +230,7 @@ def test_where_torch_would_raise_a_selection_is_marked():
     assert np.isnan(f(jnp.array([3.0, 1]), jnp.array([1, 2]))).all()
 
 
+@pytest.mark.skipif(OLD_TORCH, reason="This torch cannot trace it.")
 def test_both_passes_drop_the_same_rows():
     def fn(x):
         return torch.zeros_like(x).index_put([x > 0], F.dropout(x[x > 0]))

@@ -1,5 +1,7 @@
 """Real models fuse with no operator left in torch, and their gradients are torch's."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from support import close, normal, tensor
 from torch import distributions as d
 from torch import nn
 
-from torch2jax import wrap_module
+from torch2jax import tree_t2j, wrap_module
 
 pytestmark = pytest.mark.slow
 SIZES = {
@@ -49,6 +51,31 @@ def test_language_models(name):
     tokens = np.arange(10).reshape(2, 5) + 3
     mask = np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
     assert_like_torch(net.eval(), lambda out: out.logits, tokens, attention_mask=mask)
+
+
+def test_a_classifier_with_labels():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=20, num_labels=3, **SIZES)
+    net, tokens = transformers.BertForSequenceClassification(config), np.arange(10).reshape(2, 5)
+    assert_like_torch(net.eval(), lambda out: out.loss, tokens, labels=np.array([2, 0]))
+
+
+def test_decoding_with_a_static_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(vocab_size=20, num_key_value_heads=1, **SIZES)
+    net, tokens = transformers.LlamaForCausalLM(config).eval(), np.arange(10).reshape(2, 5)
+    name = "cache" if "cache" in inspect.signature(net.forward).parameters else "past_key_values"
+    cache = transformers.StaticCache(config=config, max_cache_len=8)
+    with torch.no_grad():
+        net(tensor(tokens[:, :3]), **{name: cache}, use_cache=True)
+    apply, params, state = wrap_module(net, fuse="strict")
+
+    def step(cache, token):
+        out, _ = apply(params, state, token[:, None], **{name: cache}, use_cache=True)
+        return out[name], out.logits[:, 0]
+
+    logits = jax.lax.scan(step, tree_t2j(cache), tokens[:, 3:].T)[1]
+    close(logits, net(tensor(tokens)).logits[:, 3:].transpose(0, 1), 1e-4)
 
 
 def test_vit():

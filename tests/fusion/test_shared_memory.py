@@ -135,11 +135,11 @@ COPIES = """
     torch.slice_scatter(a, b[:1], 0, 0, 1); a.diag_embed()"""
 WRITES = """
     a.add_(1); a.mul_(-1); a.sub_(b); a.copy_(b); a.zero_(); a.fill_(7); a.clamp_(1, 4); a.neg_()
-    a.__setitem__(0, 9); a.__setitem__((..., -1), b[..., 0]); a.__setitem__(b > 2, 5); a.tril_()
-    a.masked_fill_(b > 3, 2); a.index_fill_(0, torch.tensor([0]), 8); a.cumsum_(0); a.relu_()
-    torch.add(b, 3, out=a); torch._foreach_add_([a, a[0]], 1); a.unsqueeze_(0)
-    a.transpose_(0, -1); a.__setitem__(b > 2, b[b > 2] + 1); a.fill_diagonal_(3)
-    a.index_add_(0, torch.tensor([0]), b[:1])"""
+    a.__setitem__(0, 9); a.__setitem__((..., -1), b[..., 0]); a[None].__setitem__(b[None] > 2, 5)
+    a.tril_(); a.masked_fill_(b > 3, 2); a.index_fill_(0, torch.tensor([0]), 8); a.cumsum_(0)
+    a.relu_(); torch.add(b, 3, out=a); torch._foreach_add_([a, a[0]], 1); a.unsqueeze_(0)
+    a.transpose_(0, -1); a[None].__setitem__(b[None] > 2, b[None][b[None] > 2] + 1)
+    a.fill_diagonal_(3); a.index_add_(0, torch.tensor([0]), b[:1])"""
 STEPS = [
     [step.strip() for step in kind.replace("\n", ";").split(";") if step.strip()]
     for kind in (VIEWS, VIEWS_OR_COPIES, COPIES, WRITES)

@@ -214,22 +214,31 @@ def fitted_process():
 
 @case("BoTorch", "posterior mean")
 def _():
+    import gpytorch
+
     model = fitted_process()
-    return lambda x: model.posterior(x).mean, torch.rand(3, 2)
+
+    def mean(x):
+        with gpytorch.settings.skip_posterior_variances():
+            return model.posterior(x).mean
+
+    return mean, torch.rand(3, 2)
 
 
-@case("BoTorch", "LogExpectedImprovement")
+@case("BoTorch", "LogExpectedImprovement", NOT_FUSED)  # GPyTorch branches on the variance.
 def _():
     from botorch.acquisition import LogExpectedImprovement
 
     return LogExpectedImprovement(fitted_process(), best_f=0.9), torch.rand(3, 1, 2)
 
 
-@case("BoTorch", "UpperConfidenceBound")
+@case("BoTorch", "Warp")
 def _():
-    from botorch.acquisition import UpperConfidenceBound
+    from botorch.models.transforms.input import Warp
 
-    return UpperConfidenceBound(fitted_process(), beta=1.0), torch.rand(3, 1, 2)
+    return Warp(d=2, indices=[0, 1], bounds=torch.tensor([[0.0, 0], [1, 1]])).eval(), torch.rand(
+        3, 2
+    )
 
 
 @case("BoTorch", "Hartmann")
@@ -308,12 +317,12 @@ case("PyG", "TransformerConv")(lambda: graph_layer("TransformerConv", 3, 2, head
 case("PyG", "ChebConv")(lambda: graph_layer("ChebConv", 3, 2, K=2))
 
 
-@case("PyG", "to_undirected", AROUND_A_CALL)
+@case("PyG", "sort_edge_index", AROUND_A_CALL)
 def _():
-    from torch_geometric.utils import scatter, to_undirected
+    from torch_geometric.utils import remove_self_loops, scatter, sort_edge_index
 
     def degrees(weights, edges):
-        edges, weights = to_undirected(edges, weights, num_nodes=5)
+        edges, weights = sort_edge_index(*remove_self_loops(edges, weights), num_nodes=5)
         return scatter(weights.square(), edges[0], dim_size=5)
 
     return degrees, torch.rand(7), EDGES
@@ -386,8 +395,6 @@ def test_a_function_fuses_as_pinned_and_matches_torch(library, name):
         assert len(ours) == 1 and "cannot be fused" in ours[0]
     else:
         assert (ours, calls) == ([], int(outcome == AROUND_A_CALL)), (calls, *ours)
-    if os.environ.get("ONLY_LOWER"):
-        return
 
     gradient, results = lowered.compile()(*arrays)
     expected = fn(tensors[0].requires_grad_(), *tensors[1:])

@@ -99,7 +99,8 @@ class Recorder(compat.TorchDispatchMode):
 
     def note_view_or_copy(self, tensors: Sequence[Tensor]) -> None:
         """The strides of the first tensor have decided whether the others share its memory."""
-        if self.has_guessed_strides(tensors[:1]):
+        # Inside an operator the code is torch's or ours, and is right for any strides.
+        if not self._open_operators and self.has_guessed_strides(tensors[:1]):
             for root in self._roots(tensors):
                 root.has_guessed_aliases = True
 

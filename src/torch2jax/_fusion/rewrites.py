@@ -111,7 +111,7 @@ def _index(op: Any, x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
 def _index_put(op: Any, x: Tensor, indices: list, values: Tensor, *flags: bool) -> Tensor | None:
     if not (any(map(_is_mask, indices)) and any(Value.like(t).is_dynamic for t in (x, values))):
         return None
-    written = compat.operator("index_put")(*_by_positions(x, indices), values, flags[0])
+    written = compat.operator("index_put")(*_by_positions(x, indices), values.to(x.dtype), flags[0])
     return written.reshape(x.shape)
 
 
