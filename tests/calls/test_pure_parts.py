@@ -89,7 +89,7 @@ def test_a_path_that_was_not_seen_is_not_assumed_harmless():
     [
         ({"draws": True}, "loop_always"),
         ({"draws": True}, "needs_key"),
-        ({"stores_tensors": True}, "loop_always"),
+        ({"stores_tensors": True, "effect": "log[0]"}, "loop_always"),
         ({"written_closed_over": (torch.ones(1),)}, "take_turns"),
         ({"compiled": True, "draws": True}, "take_turns"),
         ({"kept_inputs": frozenset([1])}, "copied_inputs"),

@@ -1,6 +1,5 @@
 """Reverse mode: values, the single forward pass, and what happens to its graphs."""
 
-import gc
 import itertools
 
 import jax
@@ -30,9 +29,8 @@ def counted(fn, **options):
 
 
 @pytest.fixture(autouse=True)
-def no_old_tapes():
-    for _ in range(3):
-        gc.collect()
+def no_old_tapes(monkeypatch):
+    monkeypatch.setattr(tapes, "_shelves", {})
 
 
 @both

@@ -97,7 +97,8 @@ def give_own_memory(storage: torch.UntypedStorage) -> None:
     # releases a `c10::StorageImpl` starts with two words for its class and its reference counts.
     # The next three are the data's address, its deleter and the deleter's argument. Unless both
     # addresses are found there, nothing is touched, and the caller reports the storage as kept.
-    old, new = ((ctypes.c_size_t * 5).from_address(s._cdata) for s in (storage, copy))
+    first_words: Any = ctypes.c_size_t * 5
+    old, new = first_words.from_address(storage._cdata), first_words.from_address(copy._cdata)
     if (old[2], new[2]) == (storage.data_ptr(), copy.data_ptr()):
         old[2:], new[2:] = new[2:], old[2:]
 
