@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <optional>
 #include <stdexcept>
-#include <vector>
 
 #include "copy.h"
 
@@ -128,19 +127,18 @@ bool IsViewOf(PyObject* object, const ffi::AnyBuffer& buffer, dl::Device device)
          DenseData(*tensor) == buffer.untyped_data();
 }
 
-nb::object LayoutOf(nb::handle object) {
+bool ReadLayout(nb::handle object, std::vector<int64_t>& words) {
   dl::Tensor tensor;
   if (converter.api == nullptr || converter.api->describe(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
-    return nb::none();
+    return false;
   }
-  std::vector<int64_t> words;
-  words.reserve(2 + 2 * tensor.rank);
+  words.clear();
   words.push_back(reinterpret_cast<int64_t>(tensor.data) + tensor.byte_offset);
   words.push_back(tensor.dtype.code << 8 | tensor.dtype.bits);
   words.insert(words.end(), tensor.shape, tensor.shape + tensor.rank);
   words.insert(words.end(), tensor.strides, tensor.strides + tensor.rank);
-  return nb::bytes(words.data(), words.size() * sizeof(int64_t));
+  return true;
 }
 
 Frame::Frame(const ffi::RemainingArgs& args, const ffi::RemainingRets& rets, dl::Device device,

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <vector>
+
 #include "dlpack.h"
 #include "loans.h"
 #include "xla/ffi/api/ffi.h"
@@ -24,8 +26,9 @@ void SetConverter(nb::handle tensor_type, nb::handle exchange_api, nb::handle fr
 // Whether `tensor` is an ordinary tensor over exactly this buffer.
 bool IsViewOf(PyObject* tensor, const xla::ffi::AnyBuffer& buffer, dl::Device device);
 
-// A tensor's address, dtype, shape and strides as bytes, or None if torch's C converter cannot say.
-nb::object LayoutOf(nb::handle tensor);
+// Sets `words` to a tensor's address, dtype, shape and strides. False if torch's C converter
+// cannot.
+bool ReadLayout(nb::handle tensor, std::vector<int64_t>& words);
 
 class Frame {
  public:

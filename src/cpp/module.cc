@@ -42,7 +42,6 @@ NB_MODULE(_core, m) {
   nb::class_<torch2jax::Views>(m, "Views").def(nb::init<>());
   torch2jax::replay::Bind(m);
 
-  m.def("layout_of", &torch2jax::LayoutOf);
   m.def("first_written", &Frame::FirstWritten);
   m.def("set_converter", &torch2jax::SetConverter, nb::arg("tensor_type"),
         nb::arg("exchange_api").none(), nb::arg("from_capsule"));

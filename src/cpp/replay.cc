@@ -1,6 +1,7 @@
 #include "replay.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -133,6 +134,10 @@ void Graph::Run(const Frame& frame, Pool& pool, nb::handle launch) const {
 }
 
 bool Replayer::ChecksHold() const {
+  static std::vector<int64_t> now;
+  for (const auto& [tensor, layout] : layouts) {
+    if (!ReadLayout(tensor, now) || now != layout) return false;
+  }
   nb::tuple held = checks;  // A function may release the GIL.
   for (nb::handle check : held) {
     auto part = [&](Py_ssize_t i) { return PyTuple_GetItem(check.ptr(), i); };
@@ -191,7 +196,12 @@ void Bind(nb::module_ module) {
       .def_rw("reads_activations", &Replayer::reads_activations)
       .def_rw("ready", &Replayer::ready)
       .def_rw("checks", &Replayer::checks)
+      .def_rw("layouts", &Replayer::layouts)
       .def("checks_hold", &Replayer::ChecksHold);
+  module.def("layout_of", [](nb::handle tensor) {
+    std::vector<int64_t> words;
+    return ReadLayout(tensor, words) ? std::optional(words) : std::nullopt;
+  });
   module.def("new_stream", &NewStream);
   module.def("clear_memory", &ClearMemory);
 }

@@ -62,7 +62,8 @@ class Graph {
 
 // What the handler needs to serve one task on one stream with no Python.
 struct Replayer {
-  // Whether each `(function, argument, value)` in `checks` still has `function(argument) == value`.
+  // Whether each `(function, argument, value)` in `checks` still has `function(argument) == value`,
+  // and each tensor in `layouts` has its layout.
   bool ChecksHold() const;
 
   // Returns false, having changed nothing, if the runner must serve the call.
@@ -73,6 +74,7 @@ struct Replayer {
   bool reads_activations = false;
   std::vector<std::shared_ptr<Graph>> ready;  // Those that have been checked, and draw nothing.
   nb::tuple checks;
+  std::vector<std::pair<nb::object, std::vector<int64_t>>> layouts;  // From `ReadLayout`.
 };
 
 driver::Handle NewStream();  // On the current GPU. It does not wait for the default stream.

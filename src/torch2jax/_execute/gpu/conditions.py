@@ -53,6 +53,11 @@ def closed_over(task: Task) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in (*known.policy.closed_over, *named)}.values())
 
 
+def layouts(task: Task) -> list[tuple[Tensor, list[int]]]:
+    """Where the closure's tensors are. Before torch 2.10 this is empty, and `checks` has that."""
+    return [(t, layout) for t in closed_over(task) if (layout := _core.layout_of(t)) is not None]
+
+
 def checks(
     task: Task, device: torch.device, on_host: Iterable[torch.UntypedStorage]
 ) -> tuple[Check, ...]:
@@ -65,9 +70,7 @@ def checks(
     # The handler orders a replay only with XLA's stream, and leaves other callers to the runner.
     probes = cuda_api.setting_probes(device.index)
     for tensor in closed_over(task):
-        if _core.layout_of(tensor) is not None:  # This is the quicker way, from torch 2.10 on.
-            probes.append((_core.layout_of, tensor))
-        elif torch_api.storage_of(tensor) is not None:
+        if _core.layout_of(tensor) is None and torch_api.storage_of(tensor) is not None:
             probes += [(Tensor.data_ptr, tensor), (Tensor.size, tensor), (Tensor.stride, tensor)]
     elsewhere = [tensor for tensor in known.policy.closed_over if tensor.device != device]
     probes += replicas.replicas_of[task.signature.function].probes(elsewhere)

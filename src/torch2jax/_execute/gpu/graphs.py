@@ -234,6 +234,7 @@ class TaskGraphs(_core.Replayer):
         # The observed call has shown only what the forward pass writes.
         if not task.signature.function.options.assume_pure and guard.written & set(outside):
             raise NotReplayable("it writes to a tensor that outlives the call")
+        self.layouts = conditions.layouts(task)
         self.checks = conditions.checks(task, device, [s for s in outside if not s.is_cuda])
 
         executable = getattr(graph, "raw_cuda_graph_exec", lambda: 0)()  # From torch 2.9 on.
@@ -284,7 +285,7 @@ class TaskGraphs(_core.Replayer):
         family, function = self._family, self._task.signature.function
         for member in family.members:
             member._keep([])
-            member.checks = ()
+            member.checks, member.layouts = (), []
         family.refusal, family.memory, family.tape = cause, None, None
         log.log_of(self._task).graph_refusal = cause
         message = f"{function.name} runs as an ordinary call, not as a CUDA graph, because {cause}."
