@@ -212,17 +212,10 @@ def fitted_process():
     return model
 
 
-@case("BoTorch", "posterior mean")
+@case("BoTorch", "posterior mean", NOT_FUSED)  # A kernel asks whether its two inputs are equal.
 def _():
-    import gpytorch
-
     model = fitted_process()
-
-    def mean(x):
-        with gpytorch.settings.skip_posterior_variances():
-            return model.posterior(x).mean
-
-    return mean, torch.rand(3, 2)
+    return lambda x: model.posterior(x).mean, torch.rand(3, 2)
 
 
 @case("BoTorch", "LogExpectedImprovement", NOT_FUSED)  # GPyTorch branches on the variance.

@@ -7,7 +7,7 @@ which can be compared and hashed without asking for its value.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]  # torch requires it.
 import torch
 from torch.fx.experimental import symbolic_shapes
 

@@ -36,7 +36,7 @@ _SCATTERS = {
 class Root:
     value: Value
     strides: tuple[int, ...]
-    offset: int
+    offset: Any  # An integer, unless a size depends on data.
     closed_over: bool = False
     read_only: str | None = None  # Why a write cannot be traced. It completes "a tensor ...".
     writes: int = 0

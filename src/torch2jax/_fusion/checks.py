@@ -100,9 +100,9 @@ def only_path(
     ending: tuple[Result | Raised, Checks] | None = None
     for _ in range(2 * _MAX_QUESTIONS):
         answers = pending.pop()
-        checks, outcome = Checks(answers), None
+        checks = Checks(answers)
         try:
-            outcome = trace(checks)
+            outcome: Result | Raised | None = trace(checks)
         except Raised as error:
             first_error = first_error or error
             outcome = None if error.is_deliberate else error

@@ -5,7 +5,8 @@ sometimes give other strides than real ones. That only matters to a function whi
 one of the two tensors. Such a function is traced again, with each doubtful kernel run for real.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .._compat import torch_api
 from .._compat import torch_fx as compat
-from .graph import Value, find, flatten, replace
+from .graph import Value, find, replace
 from .untraceable import Untraceable
 
 _MAX_BYTES = 2**30  # Of the operands and results of a kernel that is run only for its strides.
@@ -50,22 +51,23 @@ def with_real_strides(op: Any, args: tuple, kwargs: dict[str, Any], results: Any
         return results  # To run it would advance the user's generator.
     for fill in (0, 1):  # An index may have to be 0, and a divisor must not be.
         with compat.real_tensors():
-            real_args, real_kwargs = replace((args, kwargs), Tensor, lambda t, n=fill: _real(t, n))
+            real_args, real_kwargs = replace((args, kwargs), Tensor, partial(_real, fill))
             try:
-                real = iter(find(flatten(op(*real_args, **real_kwargs)), Tensor))
+                real = iter(find(op(*real_args, **real_kwargs), Tensor))
             except (RuntimeError, IndexError):
                 continue
-        return replace(results, Tensor, lambda fake, real=real: _restrided(fake, next(real, fake)))
+        return replace(results, Tensor, partial(_restrided, real))
     return None
 
 
-def _real(fake: Tensor, fill: int) -> Tensor:
+def _real(fill: int, fake: Tensor) -> Tensor:
     extent = 1 + sum(max(n - 1, 0) * s for n, s in zip(fake.shape, fake.stride(), strict=True))
     memory = torch.full((extent,), fill, dtype=fake.dtype, device="cpu")
     return memory.as_strided(fake.shape, fake.stride())
 
 
-def _restrided(fake: Tensor, real: Tensor) -> Tensor:
+def _restrided(real_results: Iterator[Tensor], fake: Tensor) -> Tensor:
+    real = next(real_results, fake)
     if real.shape != fake.shape or real.stride() == fake.stride():
         return fake
     return torch.empty_strided(fake.shape, real.stride(), dtype=fake.dtype, device=fake.device)

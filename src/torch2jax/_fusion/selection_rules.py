@@ -76,7 +76,7 @@ def _cat(padding: Padding, node: Node, named: dict[str, Any]) -> Tensor:
     total = _output(node).shape[named["dim"]]
     if _is_dynamic(total):
         sizes = [value.shape[named["dim"]] for value in named["tensors"]]
-        parts = [padding.valid[n] if _is_dynamic(n) else torch.ones(n, dtype=bool) for n in sizes]
+        parts = [padding.valid[n] if _is_dynamic(n) else torch.ones(n).bool() for n in sizes]
         if total not in sizes:
             padding.define(total, sizes, torch.cat(parts))
     return padding.run(node)
