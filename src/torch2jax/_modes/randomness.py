@@ -326,7 +326,7 @@ class TransparentMode(torch_api.TorchDispatchMode):
         if not torch_api.is_plain_operator(op):
             with interceptor.active():
                 return op(*args, **(kwargs or {}))
-        if op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags:
+        if op.namespace in ("aten", "prim") and torch.Tag.nondeterministic_seeded not in op.tags:
             return self.dispatch(op, args, kwargs or {})
         # It draws, or it is a custom operator, which may draw where no mode can see.
         with interceptor.active(), interceptor.visible():

@@ -57,7 +57,7 @@ class ModuleMethod:
 
     @contextlib.contextmanager
     def observed(self, train: bool | None, is_trial: bool) -> Iterator["ObservedModule"]:
-        """This method on one skeleton, which is not reset between calls, for an observer."""
+        """A version of this method for an observer. Its one skeleton is not reset between runs."""
         pool = self._pools[train]
         module = ObservedModule(
             pool.take(pool.idle_for_trials if is_trial else []), object.__new__(type(self))
@@ -97,7 +97,7 @@ class ObservedModule:
 
     @contextlib.contextmanager
     def filled(self, weights: Weights) -> Iterator[Skeleton]:
-        """Like `Pool.filled`, but it takes away only the weights."""
+        """Like `Pool.filled`, but it removes only the weights, and leaves other changes."""
         skeleton, references = self._skeleton, self._skeleton.references()
         skeleton.fill(weights)
         try:
@@ -118,4 +118,4 @@ class ObservedModule:
         else:
             self._skeleton.fill(self._graphs_weights)
         self._graphs_weights = None
-        vars(self.method).clear()  # It refers back to this, and that cycle would hold the weights.
+        vars(self.method).clear()  # That breaks a cycle, which would hold the weights.

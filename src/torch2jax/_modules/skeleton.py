@@ -1,7 +1,7 @@
 """Weightless copies of a module, so that each concurrent caller can fill one with its own weights.
 
-`copy.deepcopy` will not do. It would copy the objects that hooks report to, and it shares
-functions, so a compiled `forward` or a hook that closes over the module would use the original.
+The copy is a structural one, so a compiled `forward`, or a hook that closes over the module, uses
+the copy too. It leaves out other objects, such as those that hooks report to.
 """
 
 import contextlib
@@ -15,8 +15,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from .._base.trees import Attribute
 from .._compat import torch_api
 from .._observe import holders
+from .._observe.closure import Holder
+from .._observe.structural_copy import structural_copy
 
 
 class Placeholder:
@@ -37,20 +40,27 @@ class Skeleton:
     def __init__(
         self, module: Module, names: dict[int, str], scratch: set[int] | None = None
     ) -> None:
-        self._names = names
-        self._scratch = _unshared_containers(module) if scratch is None else scratch
+        scratch = _unshared_containers(module) if scratch is None else scratch
+        originals = _leading_to(module, names.keys() | scratch)
+        weights = [holder.value for holder in originals if id(holder.value) in names]
+        originals = [holder for holder in originals if id(holder.value) not in names]
+        self.placeholders = {names[id(weight)]: Placeholder(weight) for weight in weights}
+        copies = {id(weight): self.placeholders[names[id(weight)]] for weight in weights}
+        copies |= {id(m): object.__new__(type(m)) for m in module.modules()}
+        structural_copy(originals, copies)
+        self.modules: list[Module] = [copies[id(m)] for m in module.modules()]
         self._slots: list[tuple[Any, Any, str]] = []  # Container, key within it, weight.
-        self.placeholders: dict[str, Placeholder] = {}
-        self._copies: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
-        self.modules: list[Module] = list(self._copies.values())
-        for original, copy in zip(module.modules(), self.modules, strict=True):
-            self._copy_attributes(original, copy)
-        self.scratch = [self._copies[i] for i in self._scratch & self._copies.keys()]
+        for holder in originals:
+            for key, item in zip(*holder.contents, strict=True):
+                if id(item) in names and isinstance(holder.value, _CAN_HAVE_SLOTS):
+                    self._add_slot(copies[id(holder.value)], key, names[id(item)])
+        for attributes in map(vars, self.modules):
+            torch_api.forget_weight_identity(attributes)
+        self.scratch = [copies[i] for i in scratch & copies.keys()]
         self._pristine = [(c, c.copy()) for c in (*map(vars, self.modules), *self.scratch)]
-        # Holding the ids is safe: each of these is reachable from the modules, or is in
-        # `_pristine`.
-        self.owned = {id(copy) for key, copy in self._copies.items() if id(copy) != key}
-        del self._copies, self._names, self._scratch, original, copy
+        # Holding the ids is safe: each copy is reachable from the modules, or is in `_pristine`.
+        self.owned = set(map(id, copies.values()))
+        del copies  # It must not count among the references.
         self.root = self.modules[0]
         self.fewest_references = self.references()
 
@@ -62,7 +72,7 @@ class Skeleton:
 
     def fill(self, weights: dict[str, Any]) -> None:
         for container, key, name in self._slots:
-            if key is _CELL:
+            if type(container) is types.CellType:
                 container.cell_contents = weights[name]
             else:
                 container[key] = weights[name]
@@ -93,73 +103,34 @@ class Skeleton:
         grew = self.references() > references_before
         return grew and any(t.requires_grad for t in weights.values())
 
-    def _copy_attributes(self, original: Module, copy: Module) -> None:
-        attributes = vars(copy)
-        for key, value in vars(original).items():
-            attributes[key] = self._copy(value)
-            self._note_slot(attributes, key, value)
-        torch_api.forget_weight_identity(attributes)
+    def _add_slot(self, container: Any, key: Any, name: str) -> None:
+        if type(key) is Attribute:
+            container, key = vars(container), str(key)
+        self._slots.append((container, key, name))
 
-    def _note_slot(self, container: Any, key: Any, original: Any) -> None:
-        if id(original) in self._names:
-            self._slots.append((container, key, self._names[id(original)]))
 
-    def _copy(self, value: Any) -> Any:
-        """`value` itself if it leads to nothing of the module's."""
-        if id(value) in self._copies:
-            return self._copies[id(value)]
-        if id(value) in self._names:
-            placeholder = Placeholder(value)
-            self.placeholders[self._names[id(value)]] = self._copies[id(value)] = placeholder
-            return placeholder
-        parts, scratch = _parts(value), id(value) in self._scratch
-        if not (parts or scratch):
-            return value
-        self._copies[id(value)] = value  # For the length of a cycle.
-        if scratch or any([self._copy(part) is not part for part in parts]):
-            self._copies[id(value)] = self._rebuilt(value)
-        return self._copies[id(value)]
-
-    def _container(self, value: Any) -> Any:
-        result = value.copy()
-        if isinstance(value, dict):
-            result.clear()
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            key = self._copy(key) if isinstance(key, Module) else key
-            result[key] = self._copy(item)
-            self._note_slot(result, key, item)
-        return result
-
-    def _rebuilt(self, value: Any) -> Any:
-        copy = self._copy
-        if isinstance(value, dict | list):
-            return self._container(value)
-        if isinstance(value, tuple | set | frozenset):
-            return type(value)(map(copy, value))
-        if isinstance(value, types.MethodType):
-            return types.MethodType(copy(value.__func__), copy(value.__self__))
-        if isinstance(value, functools.partial):
-            result: Any = functools.partial(
-                copy(value.func), *copy(value.args), **copy(value.keywords)
-            )
-        elif isinstance(value, types.CellType):
-            cell = types.CellType(copy(value.cell_contents))
-            self._note_slot(cell, _CELL, value.cell_contents)
-            return cell
-        else:
-            closure = tuple(map(copy, value.__closure__ or ()))
-            defaults = copy(value.__defaults__)
-            result = types.FunctionType(value.__code__, value.__globals__, None, defaults, closure)
-            result.__kwdefaults__ = value.__kwdefaults__
-        vars(result).update({key: copy(item) for key, item in vars(value).items()})
-        return result
+def _leading_to(root: Module, targets: set[int]) -> list[Holder]:
+    """The submodules, the objects with ids in `targets`, and whatever leads to any of those."""
+    modules = set(map(id, root.modules()))
+    ends = targets | modules
+    found = holders.walk(root, skip=lambda value: id(value) not in ends and not _is_plain(value))
+    users = defaultdict(list)
+    for value, contents in found:
+        for part in (*contents.keys, *holders.parts_of(value, contents)):
+            users[id(part)].append(id(value))
+    pending = list(ends)
+    while pending:
+        fresh = set(users.pop(pending.pop(), ())) - ends
+        ends |= fresh
+        pending += fresh
+    return [Holder(value, contents=contents) for value, contents in found if id(value) in ends]
 
 
 def _copy_of(root: Module, placeholders: dict[str, Placeholder], scratch: list[Any]) -> Skeleton:
     return Skeleton(root, {id(t): key for key, t in placeholders.items()}, set(map(id, scratch)))
 
 
-_CELL = object()
+_CAN_HAVE_SLOTS = (Module, dict, list, types.CellType)
 _MODULE_ATTRIBUTES = frozenset(vars(Module()))
 
 
@@ -184,20 +155,11 @@ def _unshared_containers(root: Module) -> set[int]:
     }
 
 
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return [*value.values(), *(key for key in value if isinstance(key, Module))]
-    if type(value) in (list, tuple, set, frozenset):
-        return list(value)
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, types.CellType):
-        return holders.cell_contents(value)
-    if isinstance(value, types.FunctionType):
-        return [*(value.__closure__ or ()), value.__defaults__]
-    return []
+def _is_plain(value: Any) -> bool:
+    """Whether it is a built-in container or callable, and so no object with a life of its own."""
+    callables = types.MethodType | types.FunctionType | types.CellType | functools.partial
+    is_container = isinstance(value, dict) or type(value) in (list, tuple, set, frozenset)
+    return (is_container or isinstance(value, callables)) and holders.can_copy(value)
 
 
 class Pool:

@@ -29,8 +29,8 @@ class ArgumentRecord:
     def _note(self, path: Path, container: Any) -> None:
         function = self._sandbox.inputs.function
         if len(path) > 1 and function.is_own_argument(path):
-            holder = Holder(container, None, function.argument_label(path), named=True)
-            holder.contents = holders.read(container)
+            label, contents = function.argument_label(path), holders.read(container)
+            holder = Holder(container, key=label, contents=contents)
             self._containers.append((path, holder))
 
     def review(

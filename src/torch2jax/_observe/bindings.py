@@ -112,5 +112,5 @@ class Bindings:
 
 
 def _stamp(array: Any) -> Any:
-    """Something that a write changes. NumPy counts no writes, so there it is a checksum."""
+    """A value that any write changes. NumPy counts no writes, so there it is a checksum."""
     return zlib.crc32(array.tobytes()) if type(array) is np.ndarray else torch_api.version(array)

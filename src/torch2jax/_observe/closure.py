@@ -32,7 +32,14 @@ Place = tuple[int, Any]
 class Holder:
     """One object of a closure, with the way to it and the contents that it had when found."""
 
-    def __init__(self, value: Any, parent: "Holder | None", key: Any, named: bool) -> None:
+    def __init__(
+        self,
+        value: Any,
+        parent: "Holder | None" = None,
+        key: Any = None,
+        named: bool = True,
+        contents: Contents = holders.NOTHING,
+    ) -> None:
         self.value, self.parent, self.key = value, parent, key
         self.named = named  # See `ClosureScan`.
         self.is_global: bool = type(value) is Global or (parent is not None and parent.is_global)
@@ -41,7 +48,7 @@ class Holder:
             parent.is_of_library or (type(value) is Global and "." in key)
         )
         self.is_generator = issubclass(type(value), holders.HOST_GENERATORS)  # Of random numbers.
-        self.contents = holders.NOTHING
+        self.contents = contents
         self.is_skimmed = False  # The scan has not looked inside its items.
         self.links: list[Any] = []  # What it uses without holding: its class, or its variables.
 

@@ -1,9 +1,9 @@
 """Gives each run its own copy of an object that was made inside `jit`, such as an empty cache.
 
 The Python inside `jit` runs only once. So `cache = StaticCache(...)` there looks new for each run,
-but is one object for all of them, and a function that fills it would find it full the second time.
+but is one object for all runs, and a function that fills it would find it full the second time.
 An object that was made outside `jit` looks just the same to us, and its owner does want to see it
-filled. The two differ only when the trace has ended: then nothing refers to the first any more.
+filled. The two differ only after the trace, when nothing refers to the one that was made inside.
 """
 
 import gc
@@ -49,7 +49,7 @@ class FreshArgument(trees.Deferred):
 
 
 def settle(task: Task) -> None:
-    """Decides what each run gets. It is called at lowering, when the trace has ended."""
+    """Decides which object each run gets. Call it at lowering, when the trace has ended."""
     signature, function = task.signature, task.signature.function
     for path, value in trees.deferred_leaves(signature.inputs.structure):
         assert isinstance(value, FreshArgument)

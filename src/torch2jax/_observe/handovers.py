@@ -1,6 +1,6 @@
 """Notices a tensor that one wrapped function leaves behind and another one reads.
 
-Each of them looks pure by itself: one writes an attribute that it never reads, and the other reads
+Each function looks pure by itself: one writes an attribute that it never reads, and the other reads
 a constant. But JAX sees no link between them, so it may drop or reorder the first call, and a
 derivative leaves out that path.
 """

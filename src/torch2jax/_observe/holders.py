@@ -124,7 +124,7 @@ def read(value: Any) -> Contents:
 def walk(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[tuple[Any, Contents]]:
     """Each object that `value` leads to, with its contents, short of those to `skip`.
 
-    A function leads to the variables that it closes over. Classes and Python modules are left out.
+    Classes and Python modules are left out.
     """
     found, seen, pending = [], set[int](), collections.deque([value])
     while pending:
@@ -133,13 +133,16 @@ def walk(value: Any, skip: Callable[[Any], bool] = lambda _: False) -> list[tupl
         if cls in SCALARS or id(item) in seen or item is ABSENT or skip(item):
             continue
         seen.add(id(item))
-        if cls is types.FunctionType and not in_framework(item.__module__):
-            pending += item.__closure__ or ()
-        elif is_definition(item):
-            continue
-        found.append((item, contents := read(item)))
-        pending += contents.values
+        if not issubclass(cls, type | types.ModuleType):
+            found.append((item, contents := read(item)))
+            pending += parts_of(item, contents)
     return found
+
+
+def parts_of(value: Any, contents: Contents) -> Sequence[Any]:
+    """The values in `contents`, and for a function also the variables that it closes over."""
+    cells = value.__closure__ if type(value) is types.FunctionType else None
+    return [*contents.values, *cells] if cells else contents.values
 
 
 def tensors_among(objects: list[tuple[Any, Contents]]) -> list[Tensor]:
@@ -226,7 +229,7 @@ _FIXED_PARTS = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
     types.MethodWrapperType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
+    functools.partial: ("func", "args", "keywords", "__dict__"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset"),
@@ -271,9 +274,10 @@ def write(value: Any, contents: Contents) -> None:
     else:
         for key, item in items:
             _write_item(value, cls, key, item)
+    slots = _slots(cls) if len(items) < len(entries) else {}
     for key, item in entries:
         if type(key) is Attribute:
-            _write_attribute(value, cls, str(key), item)
+            _write_attribute(value, cls, str(key), item, slots.get(key))
 
 
 def _write_item(value: Any, cls: type, key: Any, item: Any) -> None:
@@ -295,7 +299,7 @@ def _write_item(value: Any, cls: type, key: Any, item: Any) -> None:
         value.bit_generator.state = pickle.loads(item)
 
 
-def _write_attribute(value: Any, cls: type, name: str, item: Any) -> None:
+def _write_attribute(value: Any, cls: type, name: str, item: Any, slot: Any) -> None:
     if issubclass(cls, type):
         type.__setattr__(value, name, item)
         if item is ABSENT:
@@ -303,7 +307,7 @@ def _write_attribute(value: Any, cls: type, name: str, item: Any) -> None:
     elif name in _FIXED_PARTS.get(cls, ()) or (issubclass(cls, Tensor) and name in _OF_AUTOGRAD):
         if not issubclass(cls, Tensor) or value.is_leaf:
             setattr(value, name, item)
-    elif slot := _slots(cls).get(name):
+    elif slot is not None:
         slot.__set__(value, item)
         if item is ABSENT:
             slot.__delete__(value)
@@ -378,7 +382,7 @@ def rebuilt(value: Any, parts: Sequence[Any]) -> Any:
         return getattr(parts[0], value.__name__)
     if cls is functools.partial:
         made = functools.partial(parts[0])
-        made.__setstate__((*parts, None))  # type: ignore[attr-defined]  # Its keywords stay shared.
+        made.__setstate__(tuple(parts))  # type: ignore[attr-defined]  # This copies no dict.
         return made
     if cls is weakref.ref:
         return weakref.ref(parts[0])

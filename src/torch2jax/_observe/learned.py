@@ -27,8 +27,8 @@ from .sandbox import Sandbox
 from .watch import ClosureWatch
 
 _KNOWN_STATES = 4
-# A place that has changed this often, such as a step number, is no longer watched. Observing every
-# call would cost more than the precautions for an unseen path, which are then taken instead.
+# A place that has changed this often, such as a step number, is *volatile* and no longer watched.
+# Calls then take the precautions for an unseen path, which cost less than observing every call.
 _CHANGES_BEFORE_VOLATILE = 3
 _ASSUMED_PURE: dict[str, Any] = {
     **dict.fromkeys(("carried_state", "effect", "not_undone", "lost_argument_change")),
@@ -52,16 +52,17 @@ class Learned:
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
         self._own: set[Place] = set()  # The places that the function itself changes.
-        self._changes: collections.Counter[Place] = collections.Counter()  # Those of others.
+        # How often other code has changed each place.
+        self._changes: collections.Counter[Place] = collections.Counter()
         self._volatile: set[Place] = set()
         self.unwatched: str | None = None  # The label of a volatile place.
         self._known: list[_State] = []
-        self._device_types: set[str] = set()  # Those on which real calls have run.
+        self._device_types: set[str] = set()  # The kinds on which real calls have run.
         self.bindings = Bindings(signature.function, self._own)
-        self.failed_calls = 0  # Those that `on_error="nan"` absorbed.
+        self.failed_calls = 0  # The calls that `on_error="nan"` absorbed.
         self.judge = Judge()  # For the real calls that are observed.
         self._settings_watch: ClosureWatch | None = None  # See `is_current_for_fusion`.
-        # Whether the next call, which is to be observed, may do what no earlier call has shown.
+        # Whether the next observed call may have an effect that no earlier call has shown.
         self.may_have_new_effects = False
         self.observe_next_call = False
         self.transformations: set[str] = set()  # See `note_transformation`.
@@ -104,7 +105,7 @@ class Learned:
 
     @property
     def watch(self) -> ClosureWatch | None:
-        """On the closure as it was when the present policy was decided."""
+        """It watches the closure as that was when the present policy was decided."""
         return self._current.watch
 
     def observe_again(self) -> None:
@@ -204,7 +205,7 @@ class Learned:
         had_policy = not self.policy.observe
         self._adopt(state)
         if had_policy:
-            _core.clear_fast_paths()  # They were made for that policy.
+            _core.clear_fast_paths()  # They were made for the old policy.
 
     def _adopt(self, state: _State) -> None:
         self._current, self.observations = state, state.observations

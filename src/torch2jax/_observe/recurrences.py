@@ -1,6 +1,6 @@
 """Shortens torch's built-in recurrent layers in a trial run on fake tensors.
 
-They reach a dispatch mode as dozens of operators for each time step, and a long sequence would take
+Such a layer dispatches dozens of operators for each time step, so a long sequence would take
 many seconds. But without data every step is alike, so one step shows all that there is to see.
 """
 
@@ -14,7 +14,7 @@ _LAYERS = {getattr(torch, name) for name in ("gru", "lstm", "rnn_tanh", "rnn_rel
 
 
 def steps_in(func: Any, args: tuple) -> int:
-    """The length of the sequence, if this is such a layer on a fake one that is not packed."""
+    """The number of steps if `func` is such a layer, on a fake sequence that is not packed."""
     is_padded = func in _LAYERS and len(args) == 9 and type(args[3]) is bool
     return args[0].shape[_time_axis(args)] if is_padded and torch_api.is_fake(args[0]) else 0
 

@@ -13,6 +13,7 @@ import contextlib
 import io
 import operator
 import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -139,7 +140,14 @@ class Sandbox:
 
     def new_objects(self, value: Any) -> list[tuple[Any, Contents]]:
         """What `value` leads to, short of the objects that were there before the run."""
-        return holders.walk(value, skip=lambda item: id(item) in self._old_ids)
+
+        def is_old(item: Any) -> bool:
+            is_function = type(item) is types.FunctionType  # The scan omits most of a framework's.
+            return id(item) in self._old_ids or (
+                is_function and holders.in_framework(item.__module__)
+            )
+
+        return holders.walk(value, skip=is_old)
 
     def new_tensors(self, value: Any) -> list[Tensor]:
         return holders.tensors_among(self.new_objects(value))

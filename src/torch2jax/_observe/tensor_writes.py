@@ -13,7 +13,7 @@ SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def restore_later(undo: contextlib.ExitStack, tensor: Tensor) -> None:
-    """Its values, and its shape too, which `resize_` or an `out=` argument may change."""
+    """Restores the values, and also the shape, which `resize_` or an `out=` may change."""
     alias, values = tensor.data, tensor.data.clone()
 
     def restore() -> None:
@@ -25,7 +25,7 @@ def restore_later(undo: contextlib.ExitStack, tensor: Tensor) -> None:
 
 
 def put_back(tensor: Tensor, before: Tensor) -> None:
-    """For a tensor that code outside torch may have written to."""
+    """Restores a tensor that code outside torch may have written to."""
     if not same_bytes(tensor, before):  # Its memory may be read-only.
         tensor.data.copy_(before)
 
@@ -39,7 +39,7 @@ def is_alias(a: Tensor, b: Tensor) -> bool:
 
 
 def is_whole(tensor: Tensor) -> bool:
-    """Whether it is all of its storage, in order."""
+    """Whether the tensor is all of its storage, in order."""
     storage = torch_api.storage_of(tensor)
     if storage is None or tensor.is_nested:
         return False

@@ -107,17 +107,22 @@ def _probes(
                 yield Attribute("grad"), (operator.attrgetter("grad"), value)
     elif issubclass(cls, type):
         for key, item in zip(*holder.contents, strict=True):
-            if key in closure.names and not holders.is_definition(item):
+            if key in closure.names and not _is_code(item):
                 yield key, (vars(value).get, str(key))
     elif not issubclass(cls, types.FunctionType | types.ModuleType):
         # torch's own code is not scanned, so it may read any attribute of its objects.
         every = is_thorough or any(base.__module__.startswith("torch.") for base in cls.__mro__)
         names = {key for key in keys if type(key) is Attribute and (every or key in closure.names)}
         # A new attribute may hide a default of the class.
-        names |= closure.names & {name for base in cls.__mro__[:-1] for name in vars(base)}
+        defaults = (item for base in cls.__mro__[:-1] for item in list(vars(base).items()))
+        names |= closure.names & {k for k, item in defaults if is_thorough or not _is_code(item)}
         own = holders.attributes_of(value)
         for name in sorted(map(str, names)):
             if reader := holders.slot_reader(value, name):
                 yield Attribute(name), (reader, value)
             elif own is not None:
                 yield Attribute(name), (own.get, name)
+
+
+def _is_code(value: Any) -> bool:
+    return holders.is_definition(value) or hasattr(type(value), "__get__")
