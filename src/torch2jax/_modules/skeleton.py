@@ -45,8 +45,8 @@ class Skeleton:
         weights = [holder.value for holder in originals if id(holder.value) in names]
         originals = [holder for holder in originals if id(holder.value) not in names]
         self.placeholders = {names[id(weight)]: Placeholder(weight) for weight in weights}
-        copies = {id(weight): self.placeholders[names[id(weight)]] for weight in weights}
-        copies |= {id(m): object.__new__(type(m)) for m in module.modules()}
+        copies: dict[int, Any] = {id(m): object.__new__(type(m)) for m in module.modules()}
+        copies |= {id(weight): self.placeholders[names[id(weight)]] for weight in weights}
         structural_copy(originals, copies)
         self.modules: list[Module] = [copies[id(m)] for m in module.modules()]
         self._slots: list[tuple[Any, Any, str]] = []  # Container, key within it, weight.

@@ -45,7 +45,7 @@ class ArgumentRecord:
         sandbox, lost, updated = self._sandbox, [], set()
         result_ids = {id(value) for value, _ in result}
         for path, holder in self._containers:
-            for change in holder.changes(holder.contents, holders.read(holder.value)):
+            for change in holder.changes_so_far():
                 if id(holder.value) in result_ids:
                     updated.add(path[:2])
                 elif not _fills_cached_property(change):

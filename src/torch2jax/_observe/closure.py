@@ -98,6 +98,9 @@ class Holder:
                 found.append(Change(self, key, was, now))
         return found
 
+    def changes_so_far(self) -> list["Change"]:
+        return self.changes(self.contents, holders.read(self.value))
+
     def restore(self, contents: Contents, changes: list["Change"]) -> None:
         """Takes back `changes`, which were made to `contents`, and leaves all other entries."""
         if not issubclass(type(self.value), holders.SEQUENCES):
@@ -222,7 +225,7 @@ class ClosureScan:
             changed = (h for h, probe, old in self._probed if not unchanged((probe,), (old,)))
             suspects += dict.fromkeys(changed)
         with torch_api.without_function_modes():
-            return [c for h in suspects for c in h.changes(h.contents, holders.read(h.value))]
+            return [c for h in suspects for c in h.changes_so_far()]
 
     def holds_much_memory(self) -> bool:
         """Whether it has copies of large arrays, or gradients that their owner may want to free."""
@@ -265,7 +268,7 @@ class ClosureScan:
         if (probes := holders.probes_for(value)) is None:
             self._unprobed.append(holder)
         for probe in probes or ():
-            self._probed.append((holder, probe, *_core.read_watched((probe,))))
+            self._probed.append((holder, probe, _core.read_watched((probe,))[0]))
         holder.contents = holders.read(value)
         holder.is_skimmed = not holder.named and _is_bulk(value, _BULK_SEQUENCE)
         if holder.is_skimmed or holders.is_live_iterator(cls):

@@ -164,7 +164,7 @@ class Sandbox:
     def may_have_drawn(self) -> bool:
         """Whether a global generator of Python's or NumPy's has moved, on whichever thread."""
         generators = (self.closure.holders[id(g)] for g in GLOBAL_GENERATORS.values())
-        return any(h.changes(h.contents, holders.read(h.value)) for h in generators)
+        return any(h.changes_so_far() for h in generators)
 
     def modules_changed(self) -> bool:
         """Whether any module's attributes or weights are other objects than they were."""
@@ -185,10 +185,9 @@ class Sandbox:
             is_used = holder.named and (
                 type(key) is not trees.Attribute or key in self.closure.names
             )
-            if is_used and not (holders.can_write(value) or issubclass(type(value), io.IOBase)):
-                has_moved = holder.changes(holder.contents, holders.read(value))
-                if has_moved or holders.hides_position(value):
-                    return holder.label()
+            is_stuck = not (holders.can_write(value) or issubclass(type(value), io.IOBase))
+            if is_used and is_stuck and (holders.hides_position(value) or holder.changes_so_far()):
+                return holder.label()
         return None
 
     def reset_module(self) -> None:
@@ -196,7 +195,8 @@ class Sandbox:
         if self._module is not None:
             for identity, made in self._copies.items():
                 if id(made) == identity:
-                    holders.write(made, self.closure.holders[identity].contents)
+                    holder = self.closure.holders[identity]
+                    holder.restore(holder.contents, holder.changes_so_far())
             self._module.reset()
 
     def _begin(self) -> None:

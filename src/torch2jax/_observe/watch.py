@@ -112,12 +112,12 @@ def _probes(
     elif not issubclass(cls, types.FunctionType | types.ModuleType):
         # torch's own code is not scanned, so it may read any attribute of its objects.
         every = is_thorough or any(base.__module__.startswith("torch.") for base in cls.__mro__)
-        names = {key for key in keys if type(key) is Attribute and (every or key in closure.names)}
+        names = {str(k) for k in keys if type(k) is Attribute and (every or k in closure.names)}
         # A new attribute may hide a default of the class.
         defaults = (item for base in cls.__mro__[:-1] for item in list(vars(base).items()))
         names |= closure.names & {k for k, item in defaults if is_thorough or not _is_code(item)}
         own = holders.attributes_of(value)
-        for name in sorted(map(str, names)):
+        for name in sorted(names):
             if reader := holders.slot_reader(value, name):
                 yield Attribute(name), (reader, value)
             elif own is not None:
