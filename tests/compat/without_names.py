@@ -16,6 +16,7 @@ import warnings
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", CUDA_VISIBLE_DEVICES="")
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import torch

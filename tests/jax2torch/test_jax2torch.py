@@ -758,6 +758,18 @@ def test_a_round_trip_frees_the_graphs_of_dropped_results_and_keeps_the_others()
     assert tapes.held_bytes() == held - one_graph
 
 
+def test_the_residuals_of_a_round_trip_can_be_saved_to_disk(randn, tmp_path):
+    def pack(tensor):
+        path = tmp_path / str(len(list(tmp_path.iterdir())))
+        torch.save(tensor, path)
+        return path
+
+    f, x = jax2torch(lambda x: jnp.tanh(torch2jax(torch.sin)(x))), randn(3)
+    with torch.autograd.graph.saved_tensors_hooks(pack, torch.load):
+        y = f(x)
+    close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(x.sin().tanh().sum(), x))
+
+
 @host
 def test_arguments_that_only_look_alike_are_traced_apart():
     f, x = (

@@ -116,29 +116,23 @@ class Executable:
 
         if self._tickets:
             unclaimed.free_if_grown()
+        lent = [self._lendable(tensors, *read) for read in self._read]
         if self._on_cpu:
-            arrays = self._compiled(*[self._array_on_cpu(tensors, *read) for read in self._read])
+            arrays = self._compiled(*[compat.array_over(x, self._jax_device, None) for x in lent])
             outputs = [compat.tensor_over(array, None) for array in arrays]
         else:
-            lent = [self._lendable(tensors, *read) for read in self._read]
             copied = self._output_count if own_residuals else self._result_count
             arrays, outputs = transfer.run_on_gpu(self._compiled, lent, origin.device, copied)
 
-        # A residual keeps its array. That saves making one again, and shows that a ticket is live.
-        for i in self._tickets if own_residuals else range(self._result_count, self._output_count):
-            outputs[i].jax_array = arrays[i]  # type: ignore[attr-defined]
+        # A graph is kept only while its ticket is in a live JAX array. So the ticket's storage
+        # holds the array. The tensor must not, since a saved-tensor hook may pickle that.
+        for i in self._tickets:
+            vars(outputs[i].untyped_storage())["ticket"] = arrays[i]
         for i, dtype in self._float8_outputs.items():
             outputs[i] = outputs[i].view(dtype)
         if self._guarded and not _all_true(outputs[-1]):
             raise self._changed_input(outputs[-1])
         return outputs[: self._output_count]
-
-    def _array_on_cpu(self, tensors: Sequence[Tensor], position: int, dtype: Any, view: Any) -> Any:
-        array = getattr(tensors[position], "jax_array", None)
-        if array is not None and view is None:
-            return array
-        tensor = self._lendable(tensors, position, dtype, view)
-        return compat.array_over(tensor, self._jax_device, None)
 
     def _lendable(self, tensors: Sequence[Tensor], position: int, dtype: Any, view: Any) -> Tensor:
         tensor = tensors[position]
