@@ -14,10 +14,12 @@ nb::object Call(PyObject* pair) {
 }
 
 bool DictHolds(PyObject* dict, PyObject* entries) {
-  if (2 * PyDict_Size(dict) != PyTuple_Size(entries)) return false;
+  Py_ssize_t count = NB_TUPLE_GET_SIZE(entries);
+  if (2 * NB_DICT_GET_SIZE(dict) != count) return false;
   PyObject *key, *value;
-  for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, &value); i += 2) {
-    if (key != PyTuple_GetItem(entries, i) || value != PyTuple_GetItem(entries, i + 1))
+  for (Py_ssize_t position = 0, i = 0; i < count; i += 2) {
+    PyDict_Next(dict, &position, &key, &value);
+    if (key != NB_TUPLE_GET_ITEM(entries, i) || value != NB_TUPLE_GET_ITEM(entries, i + 1))
       return false;
   }
   return true;
@@ -60,8 +62,8 @@ nb::tuple Read(nb::tuple probes) {
 
 bool Unchanged(nb::handle probes, nb::handle readings) {
   for (Py_ssize_t i = 0, count = PyTuple_Size(probes.ptr()); i < count; ++i) {
-    PyObject* probe = PyTuple_GetItem(probes.ptr(), i);
-    PyObject* reading = PyTuple_GetItem(readings.ptr(), i);
+    PyObject* probe = NB_TUPLE_GET_ITEM(probes.ptr(), i);
+    PyObject* reading = NB_TUPLE_GET_ITEM(readings.ptr(), i);
     bool same = PyTuple_CheckExact(probe) ? Same(Call(probe), reading)
                 : PyList_Check(probe)     ? ListHolds(probe, reading)
                                           : DictHolds(probe, reading);

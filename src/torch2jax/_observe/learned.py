@@ -158,8 +158,9 @@ class Learned:
         self.note_transformation("recomputation")
         if self.observe_next_call:  # This run will show whether the first one left any state.
             self.observe_again()
-        if self.watch is not None and (differences := self.watch.differences()):
-            contract.warn_of_changed_closure(self._signature.function, differences[0].label)
+        if self.watch is not None and not self.watch.holds():
+            for change in self.watch.differences()[:1]:
+                contract.warn_of_changed_closure(self._signature.function, change.label)
 
     def is_current(self) -> bool:
         """Whether the closure is still in the state that the policy is for."""

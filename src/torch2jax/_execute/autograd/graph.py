@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..._compat import autograd_api, cuda_api, torch_api
-from ..._modes import randomness
+from ..._modes import gpu_generators, randomness
 from . import linearity, masks
 from .saved import SavedTensors
 
@@ -257,6 +257,8 @@ class Graph:
         """Arbitrary cotangents of `outputs`, which require a gradient."""
         probes = [self.outline.output_types[j].filled(1) for j in outputs]
         if (self.opaque_nodes or self.may_have_hooks) and not self._traced:
+            if gpu_generators.is_capturing():
+                raise RuntimeError("A hand-written backward or a hook must be checked on its data.")
             probes = linearity.irregular(probes)
         return [t.requires_grad_() for t in probes]
 
