@@ -7,6 +7,7 @@ takes about 25 minutes of one core.
 import itertools
 import os
 import random
+import warnings
 
 import jax
 import pytest
@@ -17,8 +18,10 @@ from torch.utils import _pytree
 
 from torch2jax import torch2jax
 from torch2jax._base.convert import to_tensor
-from torch2jax._fusion.emit import to_numpy
-from torch2jax.errors import ContractError
+from torch2jax._fusion.capture import capture
+from torch2jax._fusion.emit import has_rule, to_numpy
+from torch2jax._fusion.untraceable import Untraceable
+from torch2jax.errors import ContractError, PerformanceWarning
 
 pytestmark = [pytest.mark.slow, pytest.mark.host, pytest.mark.filterwarnings("ignore")]
 EVERYTHING = os.environ.get("TORCH2JAX_TEST_OPERATORS") == "all"
@@ -43,6 +46,7 @@ PARTLY_IN_TORCH = """
     special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w
     special.spherical_bessel_j0
 """
+IN_TORCH_FOR = {}
 # ...or has no fixed graph, since it reads values into Python or is sparse.
 UNTRACEABLE = """
     allclose argwhere cov equal index_fill index_put item linalg.lstsq
@@ -199,36 +203,62 @@ def chosen(dtype):
     return [op for op in ops if EVERYTHING or op.full_name in QUICK.split()]
 
 
-@pytest.mark.parametrize("op", chosen(torch.float32), ids=lambda op: op.full_name)
-def test_float32(op):
-    samples = samples_of(op, torch.float32, 5 if EVERYTHING else 2)
+def check(op, dtype, count):
+    """An operator that is in none of the lists above must be wholly in XLA."""
+    samples = samples_of(op, dtype, count)
     try:
         compare(samples, "strict")
     except ContractError:
         if op.full_name in UNTRACEABLE.split():
             pytest.skip("it has no fixed graph")
-        if op.full_name not in PARTLY_IN_TORCH.split():
+        if op.full_name not in f"{PARTLY_IN_TORCH} {IN_TORCH_FOR.get(dtype, '')}".split():
             raise
-        compare(samples, True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*cannot be fused", PerformanceWarning)
+            compare(samples, True)
+
+
+@pytest.mark.parametrize("op", chosen(torch.float32), ids=lambda op: op.full_name)
+def test_float32(op):
+    check(op, torch.float32, 5 if EVERYTHING else 2)
 
 
 OTHER_DTYPES = [
     pytest.param(op, dtype, id=f"{op.full_name}-{dtype}")
     for dtype in (torch.complex64, torch.bfloat16, torch.int64)
     for op in chosen(dtype)
-    if EVERYTHING and (op.name, dtype) != ("matrix_exp", torch.bfloat16)  # torch's own gives NaN.
+    if EVERYTHING or op.full_name in ("addmm", "cumsum")
+    if (op.name, dtype) != ("matrix_exp", torch.bfloat16)  # torch's own gives NaN.
 ]
 
 
 @pytest.mark.parametrize(("op", "dtype"), OTHER_DTYPES)
 def test_values_in_other_dtypes(op, dtype):
+    check(op, dtype, 2)
+
+
+def is_wholly_in_xla(op):
+    """Whether each operator in a sample's forward and backward pass has a translation."""
+    *_, third = itertools.islice(op.sample_inputs("cpu", torch.float32, requires_grad=True), 3)
+    sample = Sample(op, third)  # The first is often of a 0-d or an empty tensor.
+
+    def both_passes(*tensors):
+        moving = [tensors[k].requires_grad_() for k in sample.moving]
+        results = sample(tensors)
+        smooth = [y for y in results if y.requires_grad]
+        if smooth:
+            results += torch.autograd.grad(smooth, moving, smooth, materialize_grads=True)
+        return results
+
     try:
-        compare(samples_of(op, dtype, 2), "strict")
-    except ContractError:
-        pytest.skip("it is not wholly in XLA")
+        graph = capture(both_passes, sample.tensors)
+    except Untraceable:
+        return False
+    return all(map(has_rule, graph.nodes))
 
 
 def test_nine_in_ten_differentiable_operators_are_wholly_in_xla():
-    differentiable = {op.full_name for op in OPERATORS if has_gradient(op)}
-    outside = differentiable & {*PARTLY_IN_TORCH.split(), *UNTRACEABLE.split(), *IMPOSSIBLE}
-    assert 0 < len(outside) <= 0.1 * len(differentiable)
+    differentiable = [op for op in OPERATORS if has_gradient(op)]
+    tried = differentiable if EVERYTHING else differentiable[::8]
+    outside = [op.full_name for op in tried if not is_wholly_in_xla(op)]
+    assert len(outside) <= 0.1 * len(tried), outside
