@@ -31,9 +31,9 @@ QUICK = """
     nn.functional.interpolate.bilinear nn.functional.max_pool2d nn.functional.multilabel_margin_loss
     nn.functional.scaled_dot_product_attention masked_select
 """
-# In float32, some sample of each of these needs an operator that has no rule...
+# In float32, some sample of each of these needs an operator that has no rule.
 PARTLY_IN_TORCH = """
-    _segment_reduce.lengths _segment_reduce.offsets hash_tensor histc histogram histogramdd
+    _segment_reduce.lengths _segment_reduce.offsets hash_tensor histogram histogramdd
     linalg.ldl_factor linalg.ldl_factor_ex linalg.ldl_solve nn.functional.embedding_bag
     nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none
     nn.functional.multilabel_margin_loss nonzero_static
@@ -46,13 +46,21 @@ PARTLY_IN_TORCH = """
     special.shifted_chebyshev_polynomial_v special.shifted_chebyshev_polynomial_w
     special.spherical_bessel_j0
 """
-IN_TORCH_FOR = {}
-# ...or has no fixed graph, since it reads values into Python or is sparse.
+IN_TORCH_FOR = {  # And these do in one other dtype.
+    torch.complex64: "acos acosh asin asinh atan atanh exp2 logcumsumexp normal.in_place uniform",
+    torch.int64: """
+        nn.functional.avg_pool1d nn.functional.avg_pool2d nn.functional.avg_pool3d
+        nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d
+        nn.functional.conv_transpose1d nn.functional.conv_transpose2d
+        nn.functional.conv_transpose3d nn.functional.local_response_norm
+    """,
+}
+# These have no fixed graph, since it reads values into Python or is sparse.
 UNTRACEABLE = """
     allclose argwhere cov equal index_fill index_put item linalg.lstsq
     linalg.lstsq.grad_oriented masked_select narrow nn.functional.ctc_loss
     nn.functional.gaussian_nll_loss nonzero repeat_interleave sparse.mm.reduce sparse.sampled_addmm
-    tensor_split to_sparse unique unique_consecutive
+    tensor_split to_sparse unique unique_consecutive bincount istft nn.functional.one_hot
 """
 # No JAX array can be the sample: one reads memory outside its argument, and one is complex32.
 IMPOSSIBLE = ("as_strided.partial_views", "chalf")
