@@ -59,6 +59,7 @@ def test_tiles_give_torchs_values_and_gradients(tiny_tiles, case):
     assert_like_torch(*CASES[case])
 
 
+@pytest.mark.slow
 def test_a_function_can_differentiate_its_own_attention(tiny_tiles):
     def force(x):
         with torch.enable_grad():
@@ -68,6 +69,7 @@ def test_a_function_can_differentiate_its_own_attention(tiny_tiles):
     assert_like_torch(force, (6, 3))
 
 
+@pytest.mark.slow
 def test_dropout_has_one_mask_in_every_pass(tiny_tiles):
     """Forward mode spells attention out, and reverse mode works in tiles."""
     f = strict(lambda x: F.dropout(attend(x, x.cos(), x.sin(), dropout_p=0.4, is_causal=True), 0.1))
@@ -82,6 +84,7 @@ def test_dropout_has_one_mask_in_every_pass(tiny_tiles):
     )
 
 
+@pytest.mark.slow
 def test_dropout_keeps_its_share(tiny_tiles):
     zeros = torch.zeros(1, 1, 60, 60)
     f = strict(lambda values: attend(zeros, zeros, values, dropout_p=0.25))

@@ -19,6 +19,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.slow
 def test_values_and_gradients(kind):
     net, x = LAYERS[kind](), normal(5, 2, 3)
     apply, params, state = wrap_module(net, fuse="strict")
@@ -37,6 +38,7 @@ def test_values_and_gradients(kind):
     assert short.count("\n") == long.count("\n")
 
 
+@pytest.mark.slow
 def test_a_second_derivative():
     net, x, direction = nn.GRU(3, 4), normal(5, 3), normal(5, 3, seed=1)
     fn = lambda x: net(x, x[:1, :1].expand(1, 4))[0].square().sum()

@@ -95,6 +95,7 @@ def test_deterministic_algorithms_sum_in_a_fixed_order(deterministic, name):
     assert jaxpr.count("conv_general") == (name == "convolution")  # Its forward pass is in order.
 
 
+@pytest.mark.slow
 def test_a_table_that_a_vmap_shares_has_a_deterministic_gradient(deterministic):
     f = jax.vmap(strict(F.embedding), (0, None))
     rows, table = jnp.array([[0, 2], [2, 2], [1, 0]]), normal(3, 4)
@@ -162,6 +163,7 @@ def test_a_result_keeps_its_dtype_on_every_platform():
 
 
 @pytest.mark.parametrize("how", ["option", "by name"])
+@pytest.mark.slow
 def test_autocast_is_that_of_an_ordinary_call(platform, how):
     device = "cuda" if platform == "gpu" else "cpu"
     net, x = Block().to(device), normal(4, 8).astype(jnp.bfloat16)

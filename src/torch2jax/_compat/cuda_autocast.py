@@ -41,7 +41,9 @@ class _StandIn(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if op is torch_fx.DEVICE_QUERY:
             return GPU
         if op is torch_fx.aten.to.dtype:

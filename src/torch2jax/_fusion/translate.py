@@ -54,8 +54,7 @@ class Translation:
     ) -> None:
         self._plan, self._task, self._call_torch = plan, task, call_torch
         program, self._axes = lanes.separate(task.program)
-        # JAX's rule for a `vmap` of cuDNN's kernel serves only some choices of mapped operands.
-        self._hardware = hardware._replace(may_use_cudnn=False) if self._axes else hardware
+        self._hardware = hardware._replace(is_mapped=bool(self._axes))
         shapes = lanes.lane_shapes(self._axes, avals[: len(program.inputs)])
         if task.kept:
             self._graph = plan.graph(Task(program, task.kept, task.record), shapes, hardware.is_gpu)

@@ -84,7 +84,7 @@ def _on_grid(x: Array, dtype: np.dtype) -> Array:
     return jnp.where(abs(nearest) > wide(info.max), jnp.sign(x) * _overflow(dtype), nearest)
 
 
-_on_grid.defjvp(lambda dtype, primals, tangents: (_on_grid(*primals, dtype), *tangents))
+_on_grid.defjvp(lambda dtype, primals, tangents: (_on_grid(*primals, dtype), tangents[0]))
 
 
 @functools.cache

@@ -120,7 +120,7 @@ class _Attention:
             if not self.is_causal or column < row + sizes[0]
         ]
 
-        def visit(state: list[Array], corner: Array) -> tuple[list[Array], None]:
+        def visit(state: list[Array], corner: Any) -> tuple[list[Array], None]:
             spans = [
                 _Span(jnp.minimum(first, length - size), size, first if length % size else None)
                 for first, length, size in zip(corner, lengths, sizes, strict=True)
@@ -191,6 +191,7 @@ class _Attention:
         queries, keys, features = self.query.shape[2], *self.key.shape[2:]
         return (
             self.op.hardware.may_use_cudnn
+            and not self.op.hardware.is_mapped  # JAX can map only some choices of its operands.
             and self.query.dtype in (jnp.float16, jnp.bfloat16)
             and self.query.size > 0
             and self.value.shape == self.key.shape

@@ -17,12 +17,14 @@ def _correlated(
     op: Op, x: Array, weight: Array, geometry: tuple, groups: int, may_vary: bool
 ) -> Array:
     """`lax.conv_general_dilated`. With `may_vary`, XLA would use a backward kernel of cuDNN."""
+    stride, pads, spread, dilation = geometry
     exactness = precision(op.settings.convolution, x.dtype)
     if not (may_vary and op.settings.deterministic_convolution) or op.hardware.is_cpu:
-        return lax.conv_general_dilated(x, weight, *geometry, None, groups, precision=exactness)
+        return lax.conv_general_dilated(
+            x, weight, stride, pads, spread, dilation, None, groups, precision=exactness
+        )
     # Some of those kernels sum in a varying order. A matrix product with the shifted copies of the
     # input sums in a fixed one, and so do its transposes.
-    stride, pads, spread, dilation = geometry
     margins = [(*pad, distance - 1) for pad, distance in zip(pads, spread, strict=True)]
     x = lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), (0, 0, 0), *margins])
     reach = np.multiply(dilation, np.subtract(weight.shape[2:], 1))

@@ -21,7 +21,8 @@ def _options(op: Op, dtype: np.dtype) -> dict[str, Any]:
 def product(op: Op, a: Array, b: Array) -> Array:
     if a.ndim > 2 or b.ndim > 2:
         return jnp.matmul(a, b, **_options(op, a.dtype))
-    if a.ndim == 2 and len(a) == 1:  # Under `vmap`, XLA lays a batch of such matrices out badly.
+    if op.hardware.is_mapped and a.ndim == 2 and len(a) == 1:
+        # XLA lays out a batch of one-row matrices badly, and a batch of vectors well.
         return product(op, lax.squeeze(a, [0]), b)[None]
     (a, a_axis), (b, b_axis) = _untransposed(op, a, a.ndim - 1), _untransposed(op, b, 0)
     return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), **_options(op, a.dtype))

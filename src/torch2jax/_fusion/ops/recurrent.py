@@ -1,7 +1,7 @@
 """One direction of one recurrent layer, as a scan over time."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from .table import Op, precision, rule
 
-State = Sequence[Array]  # The hidden state, and for an LSTM the cell state.
+State = list[Array]  # The hidden state, and for an LSTM the cell state.
 
 
 def _cell(kind: str, from_input: Array, from_state: Array, state: State) -> State:

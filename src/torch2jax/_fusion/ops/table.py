@@ -24,11 +24,12 @@ _PRECISIONS = {
 
 
 class Hardware(NamedTuple):
-    """What is certain about where the program will run. The defaults suit every platform."""
+    """What is certain about how the program will run. The defaults suit every platform."""
 
     is_cpu: bool = False
     is_gpu: bool = False
     may_use_cudnn: bool = False
+    is_mapped: bool = False  # Whether a `vmap` lies around the rules.
 
 
 class Origin(NamedTuple):
