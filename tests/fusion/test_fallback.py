@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import signal
 import threading
 import warnings
 
@@ -411,3 +412,20 @@ def test_an_eager_call_borrows_a_large_tensor_and_keeps_no_copy():
     close((before, f(jnp.arange(2))), (jnp.full((2, 2), 2.0), jnp.array([[2.0, 2], [8, 8]])))
     assert constant_for(table)._latest is None
     assert table.untyped_storage().resizable()
+
+
+def test_ctrl_c_while_a_gradient_is_traced_leaves_the_thread_clean():
+    def fn(x):
+        y = x.sin()
+        if y.requires_grad:
+            y.register_hook(lambda _: signal.raise_signal(signal.SIGINT))
+        return y.sum()
+
+    traced = jax.jit(jax.grad(strict(fn))).trace(normal(3))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            traced.lower()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert type(torch.ones(1)) is torch.Tensor and torch.is_grad_enabled()

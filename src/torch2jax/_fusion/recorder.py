@@ -149,6 +149,7 @@ class Recorder(compat.TorchDispatchMode):
             return self._literal(args[0])
         kernel = compat.implicit_kernel(op)
         if kernel is not None:
+            args = replace(args, Tensor, lambda t: self._fake(t) if compat.is_bare_zero(t) else t)
             with self:
                 return kernel(*args, **kwargs)
         originals = compat.named_arguments(op, args, kwargs)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from operator import ge, gt, le, lt, ne
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from .selections import Padding, require
 
 Rule = Callable[[Padding, Node, dict[str, Any]], Any]
 _RULES: dict[str, Rule] = {}
-_COMPARISONS = {"<": lt, "<=": le, ">": gt, ">=": ge, "!=": ne}
 _MEAN, _SUM = 1, 2  # The values of a loss's `reduction`.
 
 
@@ -65,10 +63,7 @@ def _nonzero(padding: Padding, node: Node, named: dict[str, Any]) -> Tensor:
 
 @_rule("_assert_scalar")
 def _assert(padding: Padding, node: Node, named: dict[str, Any]) -> None:
-    left, right = (int(n) if n.is_Integer else n for n in named["self"].args)
-    require(all(isinstance(n, int) or n in padding.valid for n in (left, right)))
-    compare = _COMPARISONS[named["self"].rel_op]
-    compat.assert_on_device(compare(padding.count([left]), padding.count([right])))
+    compat.assert_on_device(padding.number(named["self"]))
 
 
 @_rule("cat")
@@ -112,10 +107,9 @@ def _keep_positions(padding: Padding, node: Node) -> None:
 def _each_row(padding: Padding, node: Node, named: dict[str, Any]) -> Any:
     operands = list(named.values())
     if node.name.startswith(("div.", "mul.")) and _is_dynamic(operands[1]):  # By a count.
-        factor, size = operands[1].as_coeff_Mul()
-        require(size in padding.valid and factor.is_Integer and len(operands) == 2)
+        require(len(operands) == 2)
         apply = torch.div if node.name.startswith("div") else torch.mul
-        return apply(padding.tensor(operands[0]), padding.count([int(factor), size]))
+        return apply(padding.tensor(operands[0]), padding.number(operands[1]))
     divides = node.name.startswith(("div", "floor_divide", "remainder", "fmod"))
     return padding.run(node, 1 if divides else None)  # An integer divisor of 0 marks the results.
 

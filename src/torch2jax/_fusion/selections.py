@@ -11,6 +11,7 @@ A node that has no padded form stays as it is, and runs in torch with those that
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,10 @@ from .untraceable import Untraceable
 # A mask often keeps few rows, as of all pairs of atoms. So a padded tensor may have this many
 # elements, or a few times those of the largest other tensor, and beyond that torch does the work.
 _FREE_ELEMENTS, _MAX_GROWTH = 2**24, 4
+_COMBINATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    **{"Add": torch.add, "Mul": torch.mul, "Max": torch.maximum, "Min": torch.minimum},
+    **{"<": torch.lt, "<=": torch.le, ">": torch.gt, ">=": torch.ge, "!=": torch.ne},
+}
 
 
 class NoSelection(Exception):
@@ -65,6 +70,17 @@ class Padding:
     def count(self, sizes: Sequence[Any]) -> Any:
         """The true number of elements along axes of these sizes."""
         return math.prod(n if isinstance(n, int) else self.valid[n].sum() for n in sizes)
+
+    def number(self, expression: Any) -> Any:
+        """The true value of an expression in sizes, such as `3 * n`."""
+        if expression in self.valid:
+            return self.valid[expression].sum()
+        if expression.is_Integer:
+            return torch.full((), int(expression))
+        combine = _COMBINATIONS.get(getattr(expression, "rel_op", type(expression).__name__))
+        if combine is None:
+            raise NoSelection
+        return functools.reduce(combine, map(self.number, expression.args))
 
     def tensor(self, value: Value, fill: Any = None) -> Tensor:
         """The padded tensor. With `fill`, that is the value of the rows which are not valid."""
