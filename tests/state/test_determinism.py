@@ -197,3 +197,29 @@ def test_a_fused_gradient_ignores_only_the_changes_that_it_does_not_read():
     close(traced.lower().compile()(X), np.full(2, 2.0))
     job["gain_2"] = 3.0
     close(f(X), 24.0)
+
+
+def test_a_flag_in_another_python_module_is_undone_beside_another_thread(busy_thread):
+    library = types.ModuleType("library")
+    library.is_first, library.log = True, []
+
+    def fn(x):
+        y, library.is_first = x * library.is_first, False
+        library.log.append(1)
+        return y
+
+    busy_thread(lambda: None)
+    with pytest.warns(StateWarning, match=r"changes library\."):
+        jax.eval_shape(torch2jax(fn), X)
+    assert library.is_first and not library.log
+
+
+def test_so_is_one_in_a_module_that_a_global_holds(busy_thread):
+    library = types.ModuleType("library")
+    library.is_first = True
+    names = {"__name__": "job", "library": library}
+    exec("def fn(x):\n y, library.is_first = x * library.is_first, False\n return y", names)
+    busy_thread(lambda: None)
+    with pytest.warns(StateWarning, match=r"changes library\.is_first"):
+        jax.eval_shape(torch2jax(names["fn"]), X)
+    assert library.is_first

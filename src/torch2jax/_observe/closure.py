@@ -160,6 +160,7 @@ class ClosureScan:
         self.holders: dict[int, Holder] = {}  # By the id of each object.
         self.names: set[str] = set()  # The globals and attributes that reachable code mentions.
         self.strings: set[str] = set()  # Its string constants.
+        self.module_variables: set[int] = set()  # The ids of those used as in `library.name`.
         self.memo: dict[Any, Any] = {}  # For what other files derive from this scan alone.
         self._variables: dict[tuple[int, str], Global] = {}
         self._array_bytes = 0
@@ -350,6 +351,7 @@ class ClosureScan:
                 if name in namespace and not name.startswith("__"):
                     label = f"{namespace.get('__name__')}.{name}"
                     value, variable = namespace[name], self._variable(namespace, name)
+                    self.module_variables.add(id(variable))
                     if user.is_of_library and type(value) not in SCALARS:
                         self._unnamed.append((user, label, variable))
                     else:

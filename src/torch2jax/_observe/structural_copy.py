@@ -56,6 +56,7 @@ def copyable(closure: ClosureScan) -> list[Holder]:
     found, shared = closure.holders, set[int]()
     pending = [h for h in found.values() if h.is_skimmed or not holders.can_copy(h.value)]
     pending += [found[id(generator)] for generator in holders.GLOBAL_GENERATORS.values()]
+    pending += [found[identity] for identity in closure.module_variables]
     for table in closure.holders_of(dict):  # A table by `id(...)` would not know the copy.
         pending += [found[key] for key in table.contents.keys if type(key) is int and key in found]
     while pending:
@@ -68,7 +69,7 @@ def copyable(closure: ClosureScan) -> list[Holder]:
         # A function has one dict of globals. If it has a variable in common with a shared function,
         # either may assign to that variable, so this function must keep the original dict too.
         for function in closure.holders_of(types.FunctionType):
-            variables = [v for v in function.links if type(v) is Global]
+            variables = _own_variables(function)
             if any(id(v) in shared and _is_data(v) for v in variables):
                 pending += [found[id(v)] for v in variables if id(v) not in shared]
     return [holder for identity, holder in found.items() if identity not in shared]
@@ -77,7 +78,7 @@ def copyable(closure: ClosureScan) -> list[Holder]:
 def _blank_function(holder: Holder, copies: Copies, namespaces: Copies) -> types.FunctionType:
     function = holder.value
     namespace = function.__globals__
-    if not any(type(v) is Global and id(v) not in copies and _is_data(v) for v in holder.links):
+    if not any(id(v) not in copies and _is_data(v) for v in _own_variables(holder)):
         namespace = namespaces.get(id(namespace), namespace)
     cells = tuple(copies.get(id(cell), cell) for cell in function.__closure__ or ())
     made = types.FunctionType(function.__code__, namespace, function.__name__, None, cells)
@@ -100,6 +101,11 @@ def _rebuild_immutable(originals: list[Holder], copies: Copies) -> None:
         if any(id(value) in copies for value in holder.contents.values):
             values = copied_contents(holder.contents, copies).values
             copies[id(holder.value)] = holders.rebuilt(holder.value, values)
+
+
+def _own_variables(function: Holder) -> list[Global]:
+    namespace = function.value.__globals__
+    return [v for v in function.links if type(v) is Global and v.namespace is namespace]
 
 
 def _is_data(variable: Global) -> bool:

@@ -5,7 +5,6 @@ constant. The difference is that a module refills an empty cache. So the module 
 tensor taken away, to see whether it computes a new one from its parameters.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -25,16 +24,31 @@ def old_cache(sandbox: Sandbox, seen: Observations, rerun: Rerun) -> str | None:
     """The label of such a cache that the trial has read. `seen` is what the trial showed."""
     if not sandbox.inputs.parameters or sandbox.inputs.function.options.assume_pure:
         return None
+    groups = _candidates(sandbox, seen)
     verdicts = sandbox.closure.memo  # They hold for any shape, while the module is unchanged.
-    for entries in _candidates(sandbox, seen):
-        if entries not in verdicts:
-            verdicts[entries] = _refilled(sandbox, entries, rerun)
-        if verdicts[entries] is not None:
-            return verdicts[entries]
-    return None
+    if groups not in verdicts:
+        verdicts[groups] = _search(sandbox, groups, rerun)
+    return verdicts[groups]
 
 
-def _candidates(sandbox: Sandbox, seen: Observations) -> list[Entries]:
+def _search(sandbox: Sandbox, groups: tuple[Entries, ...], rerun: Rerun) -> str | None:
+    """Tries all groups at once. If the module needs one, it is a constant, so each goes alone."""
+    entries = tuple(entry for group in groups for entry in group)
+    failed = False
+    for blank in (None, holders.ABSENT) if entries else ():  # Code asks `is None`, or `hasattr`.
+        try:
+            seen = rerun(functools.partial(_empty, sandbox, entries, blank)).observations
+        except Exception:  # The module cannot do without a constant.
+            failed = True
+            continue
+        for owner, key in entries:
+            if owner.label(key) in seen.weight_caches:
+                return owner.label(key)
+    alone = (_search(sandbox, (group,), rerun) for group in groups if failed and len(groups) > 1)
+    return next(filter(None, alone), None)
+
+
+def _candidates(sandbox: Sandbox, seen: Observations) -> tuple[Entries, ...]:
     """Where the tensors lie that are no weights. Layers of one class are tried together."""
     closure = sandbox.closure
     groups: dict[Any, list[tuple[Holder, Any]]] = {}
@@ -45,17 +59,7 @@ def _candidates(sandbox: Sandbox, seen: Observations) -> list[Entries]:
             name = owner.key if issubclass(type(owner.value), dict) else found.key
             if name in closure.names or name in closure.strings:  # A refill must name the cache.
                 groups.setdefault((type(owner.value), name), []).append((owner, found.key))
-    return list(map(tuple, groups.values()))
-
-
-def _refilled(sandbox: Sandbox, entries: Entries, rerun: Rerun) -> str | None:
-    for blank in (None, holders.ABSENT):  # Code asks `is None`, or else `hasattr` or `in`.
-        with contextlib.suppress(Exception):  # The module cannot do without a constant.
-            seen = rerun(functools.partial(_empty, sandbox, entries, blank)).observations
-            for owner, key in entries:
-                if owner.label(key) in seen.weight_caches:
-                    return owner.label(key)
-    return None
+    return tuple(map(tuple, groups.values()))
 
 
 def _empty(sandbox: Sandbox, entries: Entries, blank: Any) -> None:
