@@ -44,3 +44,6 @@ jobs:
         with:
           init-shell: none
       - run: scripts/stacks nightly
+        env:
+          JAX_NIGHTLIES: ${{ vars.JAX_NIGHTLIES }}
+          TORCH_NIGHTLIES: ${{ vars.TORCH_NIGHTLIES }}

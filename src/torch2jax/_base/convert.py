@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._compat import jax_api, thread_state
-from .._compat.call_state import is_inside_call
 from ..errors import NeedsValues
 from . import pytrees, trees
 from .dtypes import dtype_j2t, dtype_t2j, held_as, narrowed, shared_dtype
@@ -110,7 +109,7 @@ def _from_gpu(tensor: Tensor) -> jax.Array:
 def _to_gpu(shared: Tensor) -> Tensor:
     with torch.cuda.device(shared.device):
         tensor = shared.clone()
-        if is_inside_call():  # This is inside a wrapped function.
+        if jax_api.computations_are_refused():  # This is inside a wrapped function.
             torch.cuda.current_stream().synchronize()
         else:
             # XLA runs its programs in order, and this one waits for torch's current stream.
