@@ -85,7 +85,8 @@ class Graph:
         inputs, or hooks replace what it saves of them. `like` is the outline that is expected,
         which spares the walk over the graph, and tells whether copies are the cheaper way.
         """
-        on_copies, leaves, saved = like is not None and like.is_small, (), None
+        on_copies, saved = like is not None and like.is_small, None
+        leaves: Sequence[Tensor] = ()
         if on_copies:
             tracked = list(map(Tensor.clone, inputs))
             self.entries: dict[int, Port] = {}
@@ -112,7 +113,7 @@ class Graph:
                 leaf.data = leaf.new_empty(0)
         return outputs
 
-    def _views(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+    def _views(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors to run on, and the new leaves that point at the inputs' memory."""
         tracked, leaves = list(inputs), []
         for i in self.wrt:
