@@ -4,11 +4,13 @@ import os
 import random
 import warnings
 
+import jax
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from emitted import assert_like_torch
+from support import close
 
 from torch2jax import torch2jax
 from torch2jax._fusion import layouts
@@ -187,3 +189,20 @@ def test_a_random_program_of_views_and_writes(seed):
         assert_fused_like_torch(lambda *inputs: run(program, *inputs), *INPUTS)
     except PerformanceWarning as refusal:
         assert "as_strided" in str(refusal)  # It can reach memory that belongs to no tensor.
+
+
+def test_a_write_that_follows_strides_in_a_hand_written_backward():
+    class Odd(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            y = 2 ** gradient.t()
+            y.flatten()[0] = 0  # It is lost if `flatten` copies, which depends on the strides.
+            return y.t()
+
+    fn, x = lambda x: (Odd.apply(x) * x).sum(), torch.arange(1.0, 7.0).reshape(2, 3)
+    actual = jax.grad(torch2jax(fn, fuse="strict"))(x.numpy())
+    close(actual, torch.autograd.grad(fn(x.requires_grad_()), x))

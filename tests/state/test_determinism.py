@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import types
+import warnings
 
 import jax
 import numpy as np
@@ -72,6 +73,15 @@ def test_its_own_change_is_found_and_undone_beside_another_threads(busy_thread, 
         jax.eval_shape(torch2jax(model(), fuse="strict"), X)
     assert (job["calls"], job["log"], job["ready"]) == (0, [], False)
     assert not hasattr(model, "calls")
+
+
+def test_a_counter_that_both_threads_advance_is_named(busy_thread):
+    model, job = shared_class("time.sleep(0.003); JOB['loaded'] += 1; return x")
+    busy_thread(loader(job, 1)[0])
+    with pytest.warns(StateWarning, match=r"JOB\['loaded'\]"):
+        jax.eval_shape(torch2jax(model()), X)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ContractError, match="loaded"):
+        jax.eval_shape(torch2jax(model(), fuse="strict"), X)
 
 
 def test_a_draw_that_seldom_matters_is_noticed_beside_another_thread(busy_thread):

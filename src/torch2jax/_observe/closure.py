@@ -96,6 +96,10 @@ class Holder:
             was, now = (side.get(identity, (key, ABSENT))[1] for side in (old, new))
             if not holders.same(was, now):
                 found.append(Change(self, key, was, now))
+        if not found and issubclass(type(self.value), dict) and self.is_in_module():
+            # A module runs its layers and its hooks in the order of a dict, so that order counts.
+            entries = zip(before.keys, before.values, after.values, strict=False)
+            found = [Change(self, *entry) for entry in entries if not holders.same(*entry[1:])]
         return found
 
     def changes_so_far(self) -> list["Change"]:

@@ -38,8 +38,8 @@ def check(inputs: Inputs, seen: Observations) -> None:
     if seen.not_undone:
         message = (
             f"{seen.not_undone} changed during the trial run that found {name}'s result shapes, "
-            "and could not be put back: it is an iterator, or a large array that other threads "
-            f"can reach. If {name} changes it, it is now ahead of where it should be. Pass "
+            "and could not be put back: it is an iterator, or other threads can change it "
+            f"too. If {name} changes it, it is now ahead of where it should be. Pass "
             "output_shapes= to avoid the trial, and has_side_effect=True so that each call runs. "
             "If the change is harmless, pass assume_pure=True."
         )

@@ -75,6 +75,8 @@ def is_definition(value: Any) -> bool:
 
 
 def same(a: Any, b: Any) -> bool:
+    if type(a) is type(b) is float:
+        return a is b or a.hex() == b.hex()  # 0.0 equals -0.0, but gives other results.
     return a is b or (type(a) is type(b) and type(a) in SCALARS and a == b)
 
 

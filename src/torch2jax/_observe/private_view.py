@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._compat import torch_api
 from . import holders
-from .closure import Change, Holder
+from .closure import Change, Holder, Place
 from .holders import Contents
 from .profiling import profiled
 
@@ -33,6 +33,9 @@ class PrivateView:
         """`changes` happened during the first trial, on this thread or on another."""
         # A place leaves this set as soon as another thread is seen to change it.
         self.places = {change.place for change in changes}
+        # The function's changes, in its latest run, to places that have left that set.
+        self.contested: dict[Place, Change] = {}
+        self._doubtful = frozenset(self.places)
         self._private = {change.holder: change.holder.contents for change in changes}
         # To read a NumPy generator releases the GIL, so that comes before any value is swapped.
         in_order = sorted(self._private, key=lambda holder: not holder.is_generator)
@@ -55,6 +58,7 @@ class PrivateView:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
+        self.contested = {}
         try:
             with profiled(self._on_event):
                 yield
@@ -101,6 +105,9 @@ class PrivateView:
             for holder in reversed(self._public):
                 now = _read(holder)
                 if not holder.is_generator:
+                    for change in holder.changes(self._public[holder], now):
+                        if change.place in self._doubtful and change.place not in self.places:
+                            self.contested[change.place] = change
                     self._private[holder] = now
                     self._show(holder, self._public[holder], now)
                 elif holder.changes(self._public[holder], now):

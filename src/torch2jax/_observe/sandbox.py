@@ -80,13 +80,20 @@ class Sandbox:
                 self._view = view
             # Another thread can slip into the view, where NumPy releases the GIL. It is unlikely to
             # do that twice, so a change is the function's own only if it comes in two more runs.
+            contested = None
             for _ in range(2 if self._view else 0):
                 assert self._view is not None
                 self.restart()
                 with self._view.in_force():
                     result = run()
                 self._view.places &= {change.place for change in self._view.changes()}
-                if not self._view.places:
+                found = self._view.contested
+                contested = self._view.contested = {
+                    place: found[place]
+                    for place in found
+                    if contested is None or place in contested
+                }
+                if not (self._view.places or contested):
                     break
             return result
         finally:
@@ -250,8 +257,7 @@ class Sandbox:
     def _view_of_doubts(self) -> PrivateView | None:
         doubtful = [c for c in self._changes_to_originals()[1] if self.is_shared(c.holder)]
         doubtful = [change for change in doubtful if _can_swap(change.holder.value)]
-        view = PrivateView(doubtful) if doubtful else None
-        return view if view and view.places else None
+        return PrivateView(doubtful) if doubtful else None
 
     def _undo(self) -> None:
         self.reset_module()
@@ -264,6 +270,7 @@ class Sandbox:
             holder.restore(holder.contents, changes)
         left = [c for c in own if not holders.can_write(c.holder.value)]
         left += [c for c in doubtful if self.is_shared(c.holder) and not _can_swap(c.holder.value)]
+        left += self._view.contested.values() if self._view else ()
         labels = (change.label for change in left if change.holder.named)
         self.not_undone = self.advanced_iterator() or next(labels, None)
         self._copies, self._view = {}, None

@@ -80,6 +80,8 @@ def _probes(
     is_whole = not any(identity == id(value) for identity, _ in ignored)
     if type(holder.key) is Attribute and holder.key in torch_api.MODULE_BOOKKEEPING:
         return
+    if is_thorough and issubclass(cls, torch.nn.Module):
+        yield Attribute("__class__"), (type, value)
     if cls is Global:
         # Scripts and notebooks define their functions anew, but a package does not.
         (item,), is_in_package = holder.contents.values, value.namespace.get("__package__")
@@ -107,21 +109,28 @@ def _probes(
                 yield Attribute("grad"), (operator.attrgetter("grad"), value)
     elif issubclass(cls, type):
         for key, item in zip(*holder.contents, strict=True):
-            if key in closure.names and not _is_code(item):
+            # The scan has followed each method that a call may use.
+            is_used_code = is_thorough and id(item) in closure.holders
+            if is_used_code if _is_code(item) else key in closure.names:
                 yield key, (vars(value).get, str(key))
-    elif not issubclass(cls, types.FunctionType | types.ModuleType):
+    elif cls is types.FunctionType:
+        own = vars(value)
+        yield from (
+            (Attribute(name), (own.get, name)) for name in sorted(closure.names & own.keys())
+        )
+    elif not issubclass(cls, types.ModuleType):
         # torch's own code is not scanned, so it may read any attribute of its objects.
         every = is_thorough or any(base.__module__.startswith("torch.") for base in cls.__mro__)
         names = {str(k) for k in keys if type(k) is Attribute and (every or k in closure.names)}
         # A new attribute may hide a default of the class.
         defaults = (item for base in cls.__mro__[:-1] for item in list(vars(base).items()))
         names |= closure.names & {k for k, item in defaults if is_thorough or not _is_code(item)}
-        own = holders.attributes_of(value)
+        attributes = holders.attributes_of(value)
         for name in sorted(names):
             if reader := holders.slot_reader(value, name):
                 yield Attribute(name), (reader, value)
-            elif own is not None:
-                yield Attribute(name), (own.get, name)
+            elif attributes is not None:
+                yield Attribute(name), (attributes.get, name)
 
 
 def _is_code(value: Any) -> bool:

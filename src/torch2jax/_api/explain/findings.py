@@ -199,9 +199,10 @@ def _lock(signature: Signature, calls: Sequence[LoggedCall]) -> Finding:
         reason = "torch.compile changes process-wide state"
         remedy = "That ends after the first call, unless it is mapped, random or of higher order."
     else:
-        reason = "another wrapped function changes one of its modules"
-        which = "the other function's module" if is_module else "the module"
-        remedy = f"Put {which} in wrap_module, which gives each call a copy."
+        reason = "it or another wrapped function has changed one of its modules"
+        remedy = "Use wrap_module, which gives each call a copy."
+        if is_module:
+            remedy = "If no two calls can change that module at once, pass lock=False."
     return Finding("lock", f"Calls take turns, because {reason}.", remedy)
 
 

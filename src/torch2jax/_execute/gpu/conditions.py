@@ -27,6 +27,8 @@ def obstacle(task: Task) -> str | None:
         return "only CUDA with torch's default allocator is supported"
     if not retry.may_repeat(signature):
         return "it has a side effect, which a replay would leave out"
+    if replicas.replicas_of[signature.function].has_scripts:
+        return "a change to a TorchScript module could not be noticed"
     if known.unwatched is not None:
         return f"{known.unwatched} keeps changing, and a graph would freeze its value"
     for label, array in known.watch.host_arrays if known.watch else ():

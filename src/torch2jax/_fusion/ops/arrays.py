@@ -75,7 +75,8 @@ def _on_grid(x: Array, dtype: np.dtype) -> Array:
     """
     info, wide = jnp.finfo(dtype), x.dtype.type
     if info.nmant == 0:  # float8_e8m0fnu has only an exponent, and no sign or zero.
-        return lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
+        size = jnp.maximum(abs(x), jnp.finfo(x.dtype).tiny)
+        return lax.optimization_barrier(size.astype(dtype)).astype(x.dtype)
     nearest = lax.reduce_precision(x, 8, info.nmant)
     if info.nexp == 8:
         return nearest
