@@ -63,6 +63,7 @@ class Graph:
     opaque_nodes: Sequence[Any] = ()  # Their backward is hand-written or sparse.
     may_have_hooks = False  # On its tensors or nodes. A hook can change a gradient.
     on_constant: Callable[[str], None] | None = None  # See `linearity.checked`.
+    is_self_contained = False  # It is real, holds copies of its inputs, and has only torch's nodes.
     _saved: SavedTensors | None = None
 
     def __init__(self, wrt: Sequence[int], compiled: bool = False, traced: bool = False) -> None:
@@ -105,7 +106,7 @@ class Graph:
         # An edge stands for an output without keeping its memory. A small output is simply kept.
         self.exits: Sequence[Port | None] = outputs if on_copies else list(map(_exit, outputs))
         if like is not None and like.nodes_made == nodes_made and not self.may_have_hooks:
-            self.outline = like
+            self.outline, self.is_self_contained = like, on_copies and not like.has_complex
         else:
             self.outline = self._survey(inputs, outputs, nodes_made)
         if portable:
@@ -201,20 +202,12 @@ class Graph:
         """The map from cotangents of `outputs` to cotangents of `inputs`."""
         if create_graph and self.opaque_nodes:
             self.adjoint(outputs, inputs, transposing=False, higher=True)  # For its checks.
-        return functools.partial(self._pull, outputs, inputs, create_graph, reuse)
-
-    def _pull(
-        self,
-        outputs: Sequence[int],
-        inputs: Sequence[int],
-        create_graph: bool,
-        reuse: bool,
-        cotangents: Sequence[Tensor],
-    ) -> list[Tensor]:
+        backward = functools.partial(
+            self.backward, outputs, inputs, create_graph=create_graph, reuse=reuse
+        )
         if not self.outline.has_complex:
-            return self._backward(outputs, inputs, cotangents, create_graph, reuse)
-        seeds = [t.conj() for t in cotangents]
-        return [t.conj() for t in self._backward(outputs, inputs, seeds, create_graph, reuse)]
+            return backward
+        return lambda cotangents: [t.conj() for t in backward([t.conj() for t in cotangents])]
 
     def push(
         self, inputs: Sequence[int], outputs: Sequence[int], create_graph: bool, reuse: bool
@@ -227,7 +220,7 @@ class Graph:
         probes, pulled = self.adjoint(outputs, inputs, transposing=True, higher=create_graph)
         if self.may_have_hooks:
             linearity.require_linear_hooks(
-                lambda seeds: self._backward(outputs, inputs, seeds, create_graph=False),
+                lambda seeds: self.backward(outputs, inputs, seeds, create_graph=False),
                 probes,
                 pulled,
                 self._traced,
@@ -252,7 +245,7 @@ class Graph:
         suspects = self._nodes() if self.opaque_nodes else ()
         on_constant = self.on_constant if higher else None
         with linearity.checked(suspects, transposing, on_constant, self._traced):
-            return probes, self._backward(outputs, inputs, probes, create_graph=True)
+            return probes, self.backward(outputs, inputs, probes, create_graph=True)
 
     def probes(self, outputs: Sequence[int]) -> list[Tensor]:
         """Arbitrary cotangents of `outputs`, which require a gradient."""
@@ -263,7 +256,7 @@ class Graph:
             probes = linearity.irregular(probes)
         return [t.requires_grad_() for t in probes]
 
-    def _backward(
+    def backward(
         self,
         outputs: Sequence[int],
         inputs: Sequence[int],
@@ -271,6 +264,7 @@ class Graph:
         create_graph: bool,
         reuse: bool = True,
     ) -> list[Tensor]:
+        """One backward pass, in torch's convention for complex numbers."""
         # A hand-written backward or a hook may well write to its seed, which can be XLA's.
         clones, outline = self.opaque_nodes or self.may_have_hooks, self.outline
         roots, live_seeds = [], []

@@ -16,7 +16,7 @@ from ..._observe.learned import learned
 from ..._program.program import Derivative, Level, Program, axes_of
 from ...errors import MissingDerivative, PerformanceWarning
 from ..autograd import by_rows
-from ..autograd.graph import Graph
+from ..autograd.graph import Graph, Outline
 from ..autograd.linearity import NotLinear
 from ..checks import late_writes
 from ..context import Run, RunContext
@@ -218,6 +218,7 @@ class _ByGraph:
         # A policy for which the backward pass needs no mode, which spares the cost of asking.
         needs_modes = self._is_higher or is_routed(signature, self._known.policy, context)
         self._plain_policy = None if needs_modes else self._known.policy
+        self._checked: Outline | None = None  # That of the last graph that passed the checks.
         self._buffers = late_writes.buffers_of(signature)
         self._recorders: dict[tuple[int, ...], Recorder] = {}  # By the inputs that a graph has.
         # The levels over vectors alone, for a function that takes only the vectors.
@@ -231,12 +232,18 @@ class _ByGraph:
         self, primals: Sequence[Tensor], vectors: Sequence[Tensor], graph: Graph | None
     ) -> list[Tensor]:
         program, context = self._program, self._context
+        if graph is not None and graph.outline is self._checked:
+            # Most small gradients need no mode, no generator and no buffer of XLA's.
+            is_plain = self._known.policy is self._plain_policy and graph.draws is None
+            if is_plain and graph.is_self_contained:
+                return graph.backward(program.sources, program.targets, vectors, False, False)
         wrt = program.wrt if graph is None else graph.wrt
         if wrt not in self._recorders:
             deeper = context.with_passes(program.passes)
             step = step_for(program.primal, deeper)
             self._recorders[wrt] = Recorder(program.primal, step, wrt, deeper)
         graph = self._recorders[wrt].graph_for(program, primals, context, graph)
+        self._checked = graph.outline
         with graph.attached(primals):
             if self._known.policy is self._plain_policy:
                 results = self._apply(graph, vectors)
