@@ -1,5 +1,6 @@
 """A `vmap` that becomes a loop says so once, with the reason and the remedy."""
 
+import copy
 import warnings
 
 import jax
@@ -129,3 +130,22 @@ def test_a_function_that_relies_on_its_mark_is_looped(use):
     f, x = jax.vmap(torch2jax(lambda x: use(x.requires_grad_()))), normal(4, 3)
     assert len(warnings_of(lambda: f(x))) == 1
     close(f(x), 2 * x)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_scratch_attribute_is_left_with_the_last_row(depth):
+    class Remembering(torch.nn.Module):
+        def forward(self, x):
+            self.argument, self.hidden = x, x.sin()
+            self.result = self.hidden * 2
+            return self.result
+
+    net, x = Remembering(), normal(*(2, 4)[:depth], 3)
+    f, last = torch2jax(net), x[(-1,) * depth]
+    for _ in range(depth):
+        f = jax.vmap(f)
+    gradient = jax.grad(lambda x: f(x).sum())
+    assert warnings_of(lambda: f(x), lambda: gradient(x)) == []
+    close([f(x), gradient(x)], [2 * jnp.sin(x), 2 * jnp.cos(x)])
+    saved = copy.deepcopy(net)
+    close([saved.argument, saved.hidden, saved.result], [last, jnp.sin(last), 2 * jnp.sin(last)])

@@ -33,12 +33,20 @@ def test_values_and_gradients(way):
     close(grads, {name: p.grad for name, p in net.named_parameters()})
 
 
-@pytest.mark.parametrize("how", ["mean", "sum"])
-def test_a_loss_and_rows_on_another_axis(how):
-    fn = lambda x, scale: (getattr(torch, how)(x.square() * scale), x.t())
-    f = torch2jax(fn, fuse="strict", batch_axes=(1, None), shard_scalars=how)
+def test_rows_on_another_axis():
+    fn = lambda x, scale: (x * scale).t()
+    f = torch2jax(fn, fuse="strict", batch_axes=(1, None))
     program, x = exported(lambda x: f(x.T, jnp.float32(2)), BATCH), normal(4, 3)
     close(program.call(x), fn(tensor(x.T), 2))
+
+
+def test_a_loss_over_the_batch_is_refused():
+    """The mean of each row's own loss would be another number."""
+    f = torch2jax(
+        lambda x: x.square().mean().sqrt(), fuse="strict", batch_axes=0, shard_scalars="mean"
+    )
+    with pytest.raises(ValueError, match=r"0-d result.*one value for each row"):
+        exported(f, BATCH)
 
 
 def test_each_row_has_draws_of_its_own():
@@ -52,5 +60,5 @@ def test_what_cannot_be_symbolic():
         exported(torch2jax(torch.sin, fuse="strict"), BATCH)
     norm = nn.Sequential(nn.Unflatten(1, (1, 3)), nn.BatchNorm1d(1))
     apply, params, state = wrap_module(norm, fuse="strict", batch_axes=0, shard_state="mean")
-    with pytest.raises(ValueError, match="statistics over its batch"):
+    with pytest.raises(ValueError, match="takes statistics"):
         exported(lambda x: apply(params, state, x), BATCH)

@@ -75,6 +75,15 @@ def test_its_own_change_is_found_and_undone_beside_another_threads(busy_thread, 
     assert not hasattr(model, "calls")
 
 
+def test_a_real_call_is_not_blamed_for_what_changed_before_it_too(busy_thread):
+    model, job = shared_class("time.sleep(0.01); return x * JOB.get('absent', 2)")
+    busy_thread(loader(job, 1)[0])
+    f = torch2jax(model())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        close(jax.jit(f)(X), 2 * X)
+    assert not [w for w in caught if "from call to call" in str(w.message)]
+
+
 def test_a_counter_that_both_threads_advance_is_named(busy_thread):
     model, job = shared_class("time.sleep(0.003); JOB['loaded'] += 1; return x")
     busy_thread(loader(job, 1)[0])

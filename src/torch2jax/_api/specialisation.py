@@ -64,6 +64,8 @@ class Specialisation:
             self.staged, self._trials = Staged(signature, layout, mesh, arrays), 1
         self._note_updated_arguments()
         was_fused = earlier is not None and earlier.staged.is_fused
+        if was_fused and self.staged.plan is not None:
+            self.staged.plan.warn_of_refilling()
         self._compilations: int = earlier._compilations + 1 if earlier and was_fused else 1
         if self._compilations > _MANY_COMPILATIONS:
             message = (

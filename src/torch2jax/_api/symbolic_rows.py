@@ -43,15 +43,10 @@ def call_by_rows(
     rows = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
     keys = None if key is None else jax.random.split(key, rows)
     outputs = jax.vmap(one_row, (axes, 0))(list(arrays), keys)
-    signature = made[0].signature
-    if signature.state_count or signature.synchronised_by:
+    if made[0].signature.mixes_rows:
         raise ContractError(
-            f"{function.name} takes statistics over its batch, so the size of the batch cannot be "
-            "symbolic. Pass train=False, or export the program once for each size."
+            f"{function.name} takes statistics or a 0-d result over its batch, so the size of the "
+            "batch cannot be symbolic. Pass train=False, return one value for each row, or export "
+            "the program once for each size."
         )
-    combine = jnp.mean if function.options.shard_scalars == "mean" else jnp.sum
-    outputs = [
-        combine(y, 0, y.dtype) if index in signature.scalars else y[:, 0]
-        for index, y in enumerate(outputs)
-    ]
-    return made[0].staged.result(outputs, arrays)
+    return made[0].staged.result([y[:, 0] for y in outputs], arrays)

@@ -32,6 +32,7 @@ def run_observed(
         opened(inputs, is_trial=False) as sandbox,
         contextlib.ExitStack() as modes,
     ):
+        sandbox.changed_by_others = frozenset(known.others_changes)
         cautious = Policy(shared_generators=tuple(sandbox.closure.of_type(torch.Generator)))
         generators = randomness.CallGenerators(inputs, cautious, seed, context.passes > 0)
         modes.enter_context(generators.active(context.device))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from .._program.operand import ArrayType
 from .._program.program import Call, Derivative, Program
 from .._program.signature import Signature
 from .._program.task import Task
-from ..errors import ContractError, PerformanceWarning
+from ..errors import ContractError, PerformanceWarning, StateWarning
 from . import purity
 from .autocast import AutocastRules
 from .capture import Captured
@@ -45,6 +46,7 @@ class Plan:
         self.lowered: dict[Any, Any] = {}  # For the lowering's own use.
         self._graphs: dict[Any, Captured] = {}
         self._settings = _settings()
+        self._first_operands: list[np.ndarray] = []
         # Tensors that Python reads, or that only a backward pass reads, cannot be operands.
         self._baked: dict[Constant, np.ndarray] = {}
         self._arrays: list[tuple[np.ndarray, bytes]] = []  # NumPy's, in the closure.
@@ -74,11 +76,32 @@ class Plan:
 
     def operands(self, borrow: bool = False) -> list[np.ndarray]:
         """With `borrow`, the call must have ended before the user can write to the tensors."""
-        return [constant.lent() if borrow else constant.array() for constant in self.constants]
+        arrays = [constant.lent() if borrow else constant.array() for constant in self.constants]
+        if self._filled_once is not None:
+            self._first_operands = self._first_operands or arrays
+            if any(map(operator.is_not, arrays, self._first_operands)):
+                self.warn_of_refilling()
+        return arrays
+
+    def warn_of_refilling(self) -> None:
+        """The closure has changed, so a value that torch would have remembered may be another."""
+        if self._filled_once is not None:
+            function = self.signature.function
+            message = (
+                f"{function.name} fills in {self._filled_once} on first use. A fused call never "
+                "stores that value, but computes it from the closure, which has now changed. To "
+                "keep the first value, call the function once in torch before you wrap it."
+            )
+            warn_once(function, message, StateWarning, topic="refilled")
+
+    @property
+    def _filled_once(self) -> str | None:
+        seen = learned[self.signature].observations
+        return seen.filled_once if seen is not None and self.obstacle is None else None
 
     @functools.cached_property
     def can_borrow(self) -> bool:
-        return any(constant.can_be_lent for constant in self.constants)
+        return self._filled_once is None and any(c.can_be_lent for c in self.constants)
 
     def baked(self, constant: Constant) -> np.ndarray:
         return self._baked.setdefault(constant, constant.array())

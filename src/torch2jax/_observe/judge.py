@@ -46,6 +46,7 @@ class Judge:
         self.runs = 0
         self._state: str | None = None  # The label of some state.
         self._first_outcome: tuple[int, list[Tensor] | None] = 0, None
+        self._first_filled: dict[str, int] = {}  # The id of each value that it put in a blank.
         self._first_left: dict[str, int] = {}  # A hash of each value that the first run left.
         self._stored_sources = 0  # Those of all the floating-point tensors that runs have left.
         # The label and sources of each tensor that an earlier run has left, by its storage.
@@ -71,8 +72,12 @@ class Judge:
             self._stored_sources |= sources_of(tensor) if tensor.is_floating_point() else 0
 
         outcome = hash(tuple(map(self.origins.of, run.results))), run.values
+        filled = {
+            c.label: id(c.new) for c, _ in lasting if c.old is None or c.old is holders.ABSENT
+        }
+        stayed = [label for label in filled if self._first_filled.get(label) == filled[label]]
         if self.runs == 1:
-            self._first_outcome, self._first_left = outcome, left
+            self._first_outcome, self._first_left, self._first_filled = outcome, left, filled
         moved = [label for label, value in left.items() if self._first_left.get(label) != value]
         # A cache may give the same values by other operators. With data, the values can show that.
         may_be_cache = not self._stored_sources & DATA
@@ -107,6 +112,7 @@ class Judge:
         return {
             "changed": tuple(left),
             "effect": _first(effects),
+            "filled_once": _first(stayed),
             "carried_state": state,
             "state_is_reset": is_reset,
             "host_generator": generator,

@@ -31,7 +31,8 @@ _KNOWN_STATES = 4
 # Calls then take the precautions for an unseen path, which cost less than observing every call.
 _CHANGES_BEFORE_VOLATILE = 3
 _ASSUMED_PURE: dict[str, Any] = {
-    **dict.fromkeys(("carried_state", "effect", "not_undone", "lost_argument_change")),
+    **dict.fromkeys(("carried_state", "effect", "filled_once", "not_undone")),
+    "lost_argument_change": None,
     **dict.fromkeys(("leaves_at", "not_replaced"), ()),
 }
 
@@ -53,7 +54,7 @@ class Learned:
         self._signature = signature
         self._own: set[Place] = set()  # The places that the function itself changes.
         # How often other code has changed each place.
-        self._changes: collections.Counter[Place] = collections.Counter()
+        self.others_changes: collections.Counter[Place] = collections.Counter()
         self._volatile: set[Place] = set()
         self.unwatched: str | None = None  # The label of a volatile place.
         self._known: list[_State] = []
@@ -85,9 +86,12 @@ class Learned:
                 self._enter(state)
                 return True
         for place, change in {change.place: change for change in differences}.items():
-            self._changes[place] += 1
+            self.others_changes[place] += 1
             # A flag has only two states, so each is worth knowing.
-            if self._changes[place] >= _CHANGES_BEFORE_VOLATILE and type(change.old) is not bool:
+            if (
+                self.others_changes[place] >= _CHANGES_BEFORE_VOLATILE
+                and type(change.old) is not bool
+            ):
                 self._volatile.add(place)
                 self.unwatched = change.label
         if any(type(change.old) is not bool for change in differences):

@@ -27,7 +27,7 @@ from .._compat import torch_api
 from .._program.function import Function
 from .._program.signature import Inputs
 from . import holders
-from .closure import LARGE_ARRAY, Change, ClosureScan, Holder
+from .closure import LARGE_ARRAY, Change, ClosureScan, Holder, Place
 from .holders import GLOBAL_GENERATORS, Contents
 from .private_view import PrivateView
 from .structural_copy import copied_contents, copyable, structural_copy
@@ -54,6 +54,7 @@ class Sandbox:
         self.not_undone: str | None = None  # The label of a change that a trial had to leave.
         # The ids of the tensors whose `grad` or `requires_grad` the function has assigned.
         self.assigned_tensors: set[int] = set()
+        self.changed_by_others: frozenset[Place] = frozenset()  # These changed between calls.
         self._copies: dict[int, Any] = {}
         self._has_run = False  # On these copies.
         self._old_ids: Any = self.closure.holders
@@ -251,8 +252,8 @@ class Sandbox:
             return True
         # A real call cannot be repeated, so there it is enough that the code uses the entry.
         is_global_generator = holder.parent is None and change.holder.is_generator
-        is_used = self.closure.is_used(holder, change.key)
-        return is_used and not (self.is_trial or is_global_generator)
+        is_anothers = is_global_generator or change.place in self.changed_by_others
+        return not (self.is_trial or is_anothers) and self.closure.is_used(holder, change.key)
 
     def _view_of_doubts(self) -> PrivateView | None:
         doubtful = [c for c in self._changes_to_originals()[1] if self.is_shared(c.holder)]

@@ -1,6 +1,7 @@
 """Notices when a function's closure has changed, cheaply enough to ask on each call."""
 
 import collections
+import math
 import operator
 import types
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from .closure import Change, ClosureScan, Holder, Place
 from .holders import Contents, Global
 from .sandbox import Sandbox
 
-_LONGEST_WATCHED = 4096  # Of a longer container, only the length is watched.
+_LONGEST_WATCHED = 4096  # Of a longer container, only the length is watched, unless it is built in.
 _FIRST_OF_A_DEQUE = 64  # A deque's items must be looked up one by one.
 
 
@@ -77,6 +78,7 @@ def _probes(
 ) -> Iterator[tuple[Any, Any]]:
     """Pairs of a key, or None for the whole object, and a probe for `_core.read_watched`."""
     value, cls, keys = holder.value, type(holder.value), holder.contents.keys
+    longest = math.inf if is_thorough and holder.named else _LONGEST_WATCHED
     is_whole = not any(identity == id(value) for identity, _ in ignored)
     if type(holder.key) is Attribute and holder.key in torch_api.MODULE_BOOKKEEPING:
         return
@@ -90,7 +92,7 @@ def _probes(
             yield None, (value.namespace.get, value.name)
     elif cls is types.CellType:
         yield from ((None, probe) for probe in holders.probes_for(value) or ())
-    elif issubclass(cls, dict | list) and len(keys) > _LONGEST_WATCHED:
+    elif issubclass(cls, dict | list) and len(keys) > longest:
         yield None, ((dict if issubclass(cls, dict) else list).__len__, value)
     elif issubclass(cls, dict) and not is_whole:
         yield from ((key, (dict.get.__get__(value), key)) for key in keys if type(key) is str)

@@ -29,6 +29,7 @@ class Observations:
 
     # State that JAX cannot see. Each string is a label for a warning, such as "net.cache".
     effect: str | None = None  # A change for which each call, and each row, must really run.
+    filled_once: str | None = None  # The first call fills in this, and later calls leave it.
     carried_state: str | None = None  # One call changes this, and that can affect the next.
     state_is_reset: bool = False  # That state is a module's, which `wrap_module` resets.
     stores_derivative: bool = False  # It leaves values there that have a derivative.

@@ -34,6 +34,7 @@ MakeArguments = Callable[[], tuple[list[Tensor], set[int]]]
 _VERDICTS = (
     "effect",
     "carried_state",
+    "filled_once",
     "state_is_reset",
     "stores_derivative",
     "host_generator",

@@ -1,7 +1,9 @@
 """Runs a function over the axes that `jax.vmap` added, inside one call from XLA."""
 
+import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..._base.dtypes import is_inexact
 from ..._base.options import LEADING_AXIS_METHODS
-from ..._compat import autograd_api
+from ..._compat import autograd_api, torch_api
 from ..._observe.learned import learned
 from ..._program.program import Call, Level, axes_of
 from ..._program.signature import Signature
 from ...errors import ContractError
 from .. import failures
+from ..autograd import linearity
 from ..context import RunContext
 from ..log import Mapping, Method
 from ..retry import OUT_OF_MEMORY
@@ -99,8 +102,25 @@ class MappedStep:
         if folds:
             folded = functools.partial(self._folded, operands, sizes)
             return self._choice.run(folded, loop, math.prod(sizes), Method.FOLDED)
-        together = functools.partial(vectorised, self._all_rows, self._levels, operands)
-        return self._choice.run(together, loop, math.prod(sizes))
+        return self._choice.run(
+            functools.partial(self._vectorised, operands), loop, math.prod(sizes)
+        )
+
+    def _vectorised(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The function may store a mapped tensor, which is unusable outside `torch.vmap`.
+
+        Such a tensor is given its last row, which is what a loop would have left.
+        """
+        stored: list[Tensor] = []
+        results = vectorised(functools.partial(self._all_rows, stored), self._levels, operands)
+        count = len(self._signature.results)
+        nodes = linearity.nodes_between((t.grad_fn for t in results), ()) if stored else ()
+        if any(map(linearity.is_opaque, nodes)):  # Its backward must not find one row on its `ctx`.
+            return results[:count]
+        for tensor, rows in zip(stored, results[count:], strict=True):
+            with contextlib.suppress(RuntimeError):  # torch refuses if C++ refers to it too.
+                torch.utils.swap_tensors(tensor, rows.detach()[(-1,) * len(self._levels)].clone())
+        return results[:count]
 
     def _reason_to_loop(self) -> str | None:
         policy = self._known.policy
@@ -108,9 +128,13 @@ class MappedStep:
             return policy.loop_for_derivatives
         return policy.loop_with_parameters if self._signature.inputs.parameters else None
 
-    def _all_rows(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        """The run inside `torch.vmap`. It raises where rows would not get what they get alone."""
-        with _InsideVmap() as inside:
+    def _all_rows(self, stored: list[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
+        """The run inside `torch.vmap`. It raises where rows would not get what they get alone.
+
+        The mapped tensors that may outlive the run are put in `stored`, and follow the results.
+        """
+        policy = self._known.policy
+        with _InsideVmap(notes_results=policy.remembers or policy.observe) as inside:
             results = self._call_in_vmap.run(operands)
         if inside.error and issubclass(inside.error, OUT_OF_MEMORY):
             raise inside.error("The function caught this error.")
@@ -120,7 +144,10 @@ class MappedStep:
             raise NeedsLoop(reason)
         if inside.error:
             raise NeedsLoop(f"it catches a {inside.error.__name__}, which may be only one row's")
-        return results
+        if inside.results is not None:
+            alive = {id(t): t for t in (*operands, *(r() for r in inside.results)) if t is not None}
+            stored += filter(autograd_api.is_mapped, alive.values())
+        return results + stored
 
     def _one_row(self, operands: Sequence[Tensor]) -> list[Tensor]:
         signature = self._signature
@@ -190,8 +217,11 @@ class _InsideVmap(TorchFunctionMode):
     path when no input requires a gradient, and inside `torch.vmap` none appears to.
     """
 
-    error: type[Exception] | None = None
-    has_skipped_flag = False
+    def __init__(self, notes_results: bool) -> None:
+        super().__init__()
+        self.error: type[Exception] | None = None
+        self.has_skipped_flag = False
+        self.results: list[weakref.ref[Tensor]] | None = [] if notes_results else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -200,7 +230,10 @@ class _InsideVmap(TorchFunctionMode):
             self.has_skipped_flag = True
             return args[0]
         try:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
         except Exception as error:
             self.error = type(error)
             raise
+        if self.results is not None:
+            self.results += map(weakref.ref, torch_api.tensors_in(result))
+        return result
