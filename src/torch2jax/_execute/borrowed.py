@@ -31,7 +31,7 @@ def _rehome(frame: _core.Frame, storages: Iterable[torch.UntypedStorage]) -> Non
 
 
 def _every_storage() -> Iterator[torch.UntypedStorage]:
-    """Slow, so a call that needs this once takes handles from then on."""
+    """A search of the whole heap. A task that has needed it takes handles from then on."""
     for value in gc.get_objects():
         if issubclass(type(value), Tensor) and not torch_api.is_fake(value):
             storage = torch_api.storage_of(torch_api.unwrapped(value))

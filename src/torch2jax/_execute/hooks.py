@@ -6,7 +6,7 @@ from .._compat import compiler_settings, jax_api, thread_state
 from .._devices import streams
 from . import interrupts
 
-# These are compiled functions, which Ctrl-C cannot cut short.
+# The next four are written in C, so Ctrl-C cannot cut them short.
 refuse_computations = jax_api.set_no_execution  # Takes True, and returns what `restore` takes.
 restore_computations = jax_api.restore_no_execution
 is_grad_enabled = torch.is_grad_enabled
@@ -23,7 +23,7 @@ def adopt_settings() -> None:
     compiler_settings.adopt()
 
 
-# Each of these gives an object with `enter()` and `leave()`.
+# Each of the next two gives an object with `enter()` and `leave()`.
 caller_state = thread_state.ThreadState  # Only if the thread's settings are not a new thread's.
 gpu_scope = streams.call_scope
 

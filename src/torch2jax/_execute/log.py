@@ -30,7 +30,7 @@ class Method(enum.Enum):
 
 class Mapping(NamedTuple):
     method: Method
-    reason: str = ""  # Why it looped, as a clause: "it draws random numbers".
+    reason: str = ""  # Why the `vmap` looped, as a clause: "it draws random numbers".
     remedy: str = ""  # A sentence, if anything would help.
 
 
@@ -53,7 +53,7 @@ class TaskLog:
 
     def __init__(self) -> None:
         self.graphs_kept = 0
-        self.bytes_kept = 0  # By the latest of those graphs, for its backward pass.
+        self.bytes_kept = 0  # What the latest graph keeps for its backward pass.
         self.recomputations: collections.Counter[Recomputation] = collections.Counter()
         # How each `vmap` last ran, by the order of the derivative whose vectors it maps over.
         # Order 0 is for the rows of the function itself.

@@ -47,7 +47,7 @@ class Outline:
     nodes_made: int  # By the run, including nodes that no output uses.
     is_small: bool  # The inputs and outputs are cheap to copy and to keep.
     nbytes: int  # What the graph keeps alive. See `Graph.measure`.
-    findings: Any = None  # Those of `checks/cuts.py`, if a run of this kind was watched.
+    findings: Any = None  # A `cuts.Findings`, if a run of this kind was watched.
 
     @property
     def cut_pattern(self) -> Any:
@@ -63,7 +63,8 @@ class Graph:
     opaque_nodes: Sequence[Any] = ()  # Their backward is hand-written or sparse.
     may_have_hooks = False  # On its tensors or nodes. A hook can change a gradient.
     on_constant: Callable[[str], None] | None = None  # See `linearity.checked`.
-    is_self_contained = False  # It is real, holds copies of its inputs, and has only torch's nodes.
+    # The graph holds copies of its inputs, and has only torch's own nodes and real numbers.
+    is_self_contained = False
     _saved: SavedTensors | None = None
 
     def __init__(self, wrt: Sequence[int], compiled: bool = False, traced: bool = False) -> None:
@@ -122,7 +123,7 @@ class Graph:
             if not tensor.requires_grad:
                 tensor = tensor.detach().requires_grad_()
                 leaves.append(tensor)
-            # A node of its own makes this a partial derivative, even if inputs share a history.
+            # With a node for each input, derivatives are partial even if inputs share a history.
             tracked[i] = tensor.view_as(tensor)
         self.entries = {i: _edge(tracked[i]) for i in self.wrt}
         return tracked, leaves

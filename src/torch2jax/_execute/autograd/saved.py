@@ -32,7 +32,7 @@ class _Wrapper(NamedTuple):
 
 
 class SavedTensors:
-    """The hooks that keep input buffers out of a graph. The graph refers to this, not back."""
+    """The hooks that keep XLA's buffers out of a graph. They hold no reference to the graph."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.inputs: Sequence[Tensor] | None = inputs

@@ -51,12 +51,12 @@ class Queue(NamedTuple):
 class Tape:
     graph: Any
     program: Any
-    shape: tuple[int, ...]  # That of its ticket.
+    shape: tuple[int, ...]  # The shape of the tape's ticket.
     owner: str  # A label for `drop_all`.
     queue: Queue
     nbytes: int
     thread: int = dataclasses.field(default_factory=threading.get_ident)
-    displaced: int = 0  # The bytes of newer tapes that were evicted in its place.
+    displaced: int = 0  # The bytes of newer tapes that were evicted to spare this one.
 
 
 class _Shelf:
@@ -67,8 +67,8 @@ class _Shelf:
         self.default_budget = memory.capacity(device) // _SHARE_OF_MEMORY
         self.tapes: collections.OrderedDict[int, Tape] = collections.OrderedDict()
         self.nbytes = 0
-        self.largest: Tape | None = None  # None once it has left, until the next tape comes.
-        # Why the latest tapes to be dropped were. A backward pass asks for the latest first.
+        self.largest: Tape | None = None  # None from when that tape leaves until one comes.
+        # Why each of the most recently dropped tapes was dropped, by its serial number.
         self.losses: collections.OrderedDict[int, Recomputation] = collections.OrderedDict()
 
     def add(self, serial: int, tape: Tape) -> None:

@@ -22,7 +22,10 @@ from .dataflow import is_inexact, memory_of, takes_only_a_type
 
 
 class Way(enum.Enum):
-    """How values got from an input to a tensor. All but the first two are accidents."""
+    """How values got from an input to a tensor, with the advice for a derivative that is lost so.
+
+    ANY covers every way, deliberate cuts included. The ways after ANY are accidents.
+    """
 
     UNSEEN = "Code that torch does not differentiate needs a torch.autograd.Function around it."
     ANY = "detach, no_grad and NumPy all cut that path: write a torch.autograd.Function instead."
@@ -38,7 +41,7 @@ class Way(enum.Enum):
     NUMPY = "The values pass through NumPy. Write a torch.autograd.Function for that part."
 
 
-# For each way, the inputs whose values came by it: bit i stands for input i.
+# For each `Way`, a bit mask of the inputs whose values came that way. Bit i stands for input i.
 Origins = dict[Way, int]
 
 _DATA: Any = Tensor.data
@@ -101,7 +104,7 @@ def paths_in(graph: Graph) -> list[int]:
 
 
 class ValueFlow(TorchFunctionMode):
-    """Enter it around the forward pass, and then call `findings`.
+    """Follows values through a forward pass. Enter the mode around that pass, then call `findings`.
 
     Unlike a dispatch mode, a function mode leaves torch's choice of kernels as it is, so the run
     that is watched can be a real one.
@@ -114,8 +117,8 @@ class ValueFlow(TorchFunctionMode):
         self._origins = WeakIdKeyDictionary()  # By memory, so that a write reaches every view.
         self._detached = WeakIdKeyDictionary()  # The tensors that were cut off on purpose.
         self._numbers: dict[int, tuple[float, int]] = {}  # What `item` gave, and from which inputs.
-        self._in_numpy = 0  # The inputs whose values have gone there.
-        self._escaped = 0  # Those whose values have left torch in any way.
+        self._in_numpy = 0  # A bit mask of the inputs whose values have gone to NumPy.
+        self._escaped = 0  # A bit mask of the inputs whose values have left torch in any way.
         self._zeros: list[Tensor] = []
         for tensor in (*closed_over, *operands):
             self._origins[memory_of(tensor)] = {}
@@ -156,7 +159,7 @@ class ValueFlow(TorchFunctionMode):
             self._zeros.append(result)
         sources = args[:1] if func in _ONLY_FIRST else args[takes_only_a_type(name) :]
         origins = self._origins_of_all(sources)
-        if "empty" in name:  # Code that no mode can see may fill it, as an extension's does.
+        if "empty" in name:  # An extension may fill the new tensor where no mode can see.
             origins = {Way.UNSEEN: -1}
         elif way := self._accident(func, args, targets):
             origins[way] = origins.get(way, 0) | origins.get(Way.ANY, 0)
@@ -187,7 +190,7 @@ class ValueFlow(TorchFunctionMode):
         if func in _TO_NUMPY:
             self._in_numpy |= inputs
         elif inputs and type(result) is float and tensor not in self._detached:
-            self._numbers[id(result)] = result, inputs  # Holding it keeps its id unique.
+            self._numbers[id(result)] = result, inputs  # Holding the float keeps its id unique.
 
     def _origins_of_all(self, values: Sequence[Any]) -> Origins:
         found = []
@@ -207,7 +210,7 @@ class ValueFlow(TorchFunctionMode):
             return {}
         memory = memory_of(tensor)
         origins = self._origins.get(memory)
-        if origins is None:  # It was made by code that no mode sees, such as `torch.from_numpy`.
+        if origins is None:  # No mode saw the tensor made, as with `torch.from_numpy`.
             is_borrowed = isinstance(memory, torch.UntypedStorage) and not memory.resizable()
             from_numpy = self._in_numpy if is_borrowed else 0
             return {Way.UNSEEN: -1, Way.ANY: from_numpy, Way.NUMPY: from_numpy}

@@ -21,7 +21,7 @@ from ..._modes.randomness import TransparentMode
 from ..autograd.graph import Graph
 from .dataflow import is_inexact, memory_of, takes_only_a_type
 
-# The derivative of their results is zero wherever it exists, so those do count as constants.
+# These operators have a zero derivative wherever they have one, so their results are constants.
 _STEPS = frozenset(
     {
         *("sign", "round", "floor", "ceil", "trunc", "floor_divide", "heaviside", "bernoulli"),
@@ -31,17 +31,17 @@ _STEPS = frozenset(
 
 
 class HiddenValues(TransparentMode):
-    """Enter it around the forward pass, and then call `faulty_backward`."""
+    """Enter this mode around the forward pass, and then call `faulty_backward`."""
 
     def __init__(self, operands: Sequence[Tensor], uses_numpy: bool) -> None:
         """The next derivative is taken in those of the `operands` that require a gradient."""
         super().__init__()
         self._uses_numpy = uses_numpy
-        # Each of these is a set of memories.
-        self._varying = WeakIdKeyDictionary()  # Its values change with those operands.
-        self._hidden = WeakIdKeyDictionary()  # They do so where autograd was not looking.
-        self._spoilt = WeakIdKeyDictionary()  # A backward has computed them from hidden ones.
-        self._in_backward = False  # That of a Function.
+        # Three sets of tensors, keyed by memory so that a view counts with its base.
+        self._varying = WeakIdKeyDictionary()  # Computed from the differentiated operands.
+        self._hidden = WeakIdKeyDictionary()  # Varying, but computed while autograd was off.
+        self._spoilt = WeakIdKeyDictionary()  # Computed by a backward from hidden tensors.
+        self._in_backward = False  # Whether a Function's backward is running.
         self._has_read_varying = False
         for tensor in operands:
             if tensor.requires_grad:
@@ -85,7 +85,7 @@ class HiddenValues(TransparentMode):
         is_step = name in _STEPS or (name == "sgn" and not sources[0].is_complex())
         if is_step or takes_only_a_type(name):
             for marks in (self._varying, self._hidden, self._spoilt):
-                for target in targets:  # It may have been in place.
+                for target in targets:  # An in-place step overwrites what was marked.
                     marks.pop(target, None)
             return
         varying = [t for t in sources if memory_of(t) in self._varying]

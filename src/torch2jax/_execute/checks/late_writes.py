@@ -26,7 +26,7 @@ class Buffers:
         self._unwritten: list[tuple[int, weakref.ref]] = []
 
     def after_forward(self, arguments: Sequence[Tensor]) -> None:
-        """A checkpoint repeats the forward pass's own writes, so those buffers are left out."""
+        """A buffer that the forward pass wrote is left out: a checkpoint writes it again."""
         unwritten = (i for i in self.indices if not torch_api.version(arguments[i]))
         self._unwritten = [(i, weakref.ref(arguments[i])) for i in unwritten]
 

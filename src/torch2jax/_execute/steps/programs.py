@@ -60,7 +60,8 @@ class DerivativeStep:
         self._every = list(range(len(program.levels)))
         moving = [k for k in self._every if k not in program.vector_levels]
         self._layout = program.vector_levels + moving
-        self._rearranged = []  # Each operand that is not in that layout, its axes, and those due.
+        # For each operand in another layout: its index, the axes that it has, and those it needs.
+        self._rearranged = []
         for i in range(len(program.inputs)):
             want = [k for k in self._layout if program.broadcast_levels[k].mask[i]]
             if (have := axes_of(program.levels, i)) != want:
@@ -148,7 +149,7 @@ class DerivativeStep:
             duals = list(primals)
             with locks.PROCESS_LOCK, forward_ad.dual_level():  # torch has one level per process.
                 for i, tangent in zip(program.sources, tangents, strict=True):
-                    # Unless it requires grad, a custom operator drops the tangent with no error.
+                    # A custom operator silently drops the tangent of a primal without this flag.
                     primal = primals[i].clone().requires_grad_().clone()
                     duals[i] = forward_ad.make_dual(primal, tangent.clone())
                 outputs = primal_step(duals)
@@ -218,7 +219,7 @@ class _ByGraph:
         # A policy for which the backward pass needs no mode, which spares the cost of asking.
         needs_modes = self._is_higher or is_routed(signature, self._known.policy, context)
         self._plain_policy = None if needs_modes else self._known.policy
-        self._checked: Outline | None = None  # That of the last graph that passed the checks.
+        self._checked: Outline | None = None  # The outline that last passed the checks for cuts.
         self._buffers = late_writes.buffers_of(signature)
         self._recorders: dict[tuple[int, ...], Recorder] = {}  # By the inputs that a graph has.
         # The levels over vectors alone, for a function that takes only the vectors.

@@ -31,7 +31,8 @@ class Recorder:
         self._signature, self._known = program.signature, learned[program.signature]
         self._step, self._wrt, self._context = step, wrt, context
         # A function mode breaks up compiled code, and keeps a frozen transformer layer off its
-        # inference path. A real run must not differ from the others, so those are watched apart.
+        # inference path. A real run must not differ from the others, so such a function is watched
+        # in a separate run, and only if its graph looks cut.
         policy = self._known.policy
         would_differ = policy.compiled or (policy.has_attention and may_repeat(self._signature))
         self._watches_next_run = not (program.order or would_differ)
@@ -75,7 +76,8 @@ class Recorder:
             if policy.check_constant_backward:
                 graph.on_constant = self._warn_of_constant_backward
             if graph.draws is None and not (inputs.is_seeded or context.traced):
-                graph.draws = randomness.CallGenerators(inputs, policy, None, False)  # They warn.
+                # Generators without a seed warn if the backward pass draws.
+                graph.draws = randomness.CallGenerators(inputs, policy, None, False)
         return graph
 
     def _under(

@@ -61,7 +61,7 @@ def _update_in_place(task: Task, call: CallStep, operands: Sequence[Tensor]) -> 
     outputs: list[Any] = [results[j] for j in task.kept]
     for i, k in task.aliases:
         if torch_api.is_same_view(outputs[k], operands[i]):
-            outputs[k] = None  # It is in its buffer already.
+            outputs[k] = None  # The result is in its buffer already.
     if any(outputs[k] is not None for _, k in task.aliases):
         # Storing that result overwrites an operand, of which other results may be views.
         shared = {torch_api.storage_id(operands[i]) for i, _ in task.aliases}

@@ -115,10 +115,11 @@ class MappedStep:
         results = vectorised(functools.partial(self._all_rows, stored), self._levels, operands)
         count = len(self._signature.results)
         nodes = linearity.nodes_between((t.grad_fn for t in results), ()) if stored else ()
-        if any(map(linearity.is_opaque, nodes)):  # Its backward must not find one row on its `ctx`.
+        if any(map(linearity.is_opaque, nodes)):
+            # A Function may have stored the tensor on its `ctx`, and its backward needs every row.
             return results[:count]
         for tensor, rows in zip(stored, results[count:], strict=True):
-            with contextlib.suppress(RuntimeError):  # torch refuses if C++ refers to it too.
+            with contextlib.suppress(RuntimeError):  # torch refuses a tensor that C++ holds too.
                 torch.utils.swap_tensors(tensor, rows.detach()[(-1,) * len(self._levels)].clone())
         return results[:count]
 
