@@ -12,6 +12,7 @@ class Outcome(NamedTuple):
     torch_calls: int = 0  # How many calls run those.
     # Why the whole task is an ordinary call, as a sentence with the user's line and no full stop.
     obstacle: str | None = None
+    remedy: str = ""  # For the obstacle.
 
     @property
     def is_fused(self) -> bool:

@@ -26,7 +26,7 @@ from .capture import Captured
 from .constants import Constant, constant_for
 from .graph import Value
 from .tracing import as_traced, require_traceable_gradient, trace
-from .untraceable import REMEDY_FOR_A_LINE, Untraceable
+from .untraceable import Untraceable
 
 
 class Plan:
@@ -37,6 +37,7 @@ class Plan:
         self.signature = signature
         self.constants: list[Constant] = []  # These follow the signature's own operands.
         self.obstacle: str | None = None  # Why every task is an ordinary call.
+        self.remedy = ""  # For the obstacle.
         # What a fused call computes in another way than an ordinary call does. If there is such a
         # thing, a derivative cannot be an ordinary call, since it would be that of another
         # function.
@@ -53,8 +54,8 @@ class Plan:
         try:
             self._examine(device)
         except Untraceable as error:
-            self.constants, self.obstacle = [], str(error)
-            give_up(signature.function, self.obstacle, error.remedy)
+            self.constants, self.obstacle, self.remedy = [], str(error), error.remedy
+            give_up(signature.function, self.obstacle, self.remedy)
 
     @property
     def program(self) -> "FusedCall":
@@ -205,7 +206,7 @@ def plan_of(program: Program) -> Plan:
     return program.plan
 
 
-def give_up(function: Function, obstacle: str, remedy: str = REMEDY_FOR_A_LINE) -> None:
+def give_up(function: Function, obstacle: str, remedy: str) -> None:
     """Says that an ordinary call will run in place of XLA's operators, or refuses that."""
     if function.options.fuse == "strict":
         raise ContractError(

@@ -16,9 +16,7 @@ from .._program.signature import Signature
 from .._trial.run import run_trial
 from .capture import Captured
 from .graph import Value, replace
-from .untraceable import Untraceable
-
-_REMEDY = "(if that is harmless, pass assume_pure=True)"
+from .untraceable import ChangesState, Untraceable
 
 
 class _NeedsData(Exception):
@@ -50,7 +48,7 @@ def require_no_known_effect(signature: Signature) -> None:
     if seen.host_generator:  # A number that it drew would be the same in every call.
         raise Untraceable(f"draws random numbers from {seen.host_generator}")
     if label := seen.effect or seen.not_undone:
-        raise Untraceable(f"changes {label} {_REMEDY}")
+        raise ChangesState(f"changes {label}")
     if seen.uses_global_generator:
         raise Untraceable("seeds or rewinds torch's generator, as a checkpoint with dropout does")
 
@@ -63,13 +61,13 @@ def require_no_new_effect(signature: Signature, sandbox: Sandbox) -> None:
             for change in sandbox.changes():
                 is_judged = seen is not None and change.label in seen.changed
                 if not (is_judged or sandbox.is_reset(change.holder)):
-                    raise Untraceable(f"changes {change.label} {_REMEDY}")
+                    raise ChangesState(f"changes {change.label}")
 
 
 def require_undone(signature: Signature, sandbox: Sandbox) -> None:
     """Call this after `sandbox.trial`."""
     if sandbox.not_undone and not signature.function.options.assume_pure:
-        raise Untraceable(f"changes {sandbox.not_undone} {_REMEDY}")
+        raise ChangesState(f"changes {sandbox.not_undone}")
 
 
 def same_graph(a: Captured, b: Captured) -> bool:

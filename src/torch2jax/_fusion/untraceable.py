@@ -17,7 +17,7 @@ _LIBRARIES = (
 )
 
 # The line at fault often lies in a library, so a remedy must not need an edit of that line.
-REMEDY_FOR_A_LINE = (
+_REMEDY_FOR_A_LINE = (
     "If you cannot change that line, close over the tensor that it reads instead of passing it, "
     "give the library the sizes that it would work out, or fuse only the submodules around it."
 )
@@ -41,7 +41,7 @@ class Untraceable(Exception):
 
     @property
     def remedy(self) -> str:
-        return REMEDY_FOR_A_LINE if self.filename else "Change that if you can."
+        return _REMEDY_FOR_A_LINE if self.filename else "Change that if you can."
 
     @classmethod
     def at(cls, reason: str, stack: Sequence[traceback.FrameSummary]) -> Self:

@@ -47,7 +47,7 @@ def lower(ctx: Any, operands: Sequence[Any], task: Task) -> list[Any] | None:
             f"{outcome.obstacle}."
         )
     if outcome.obstacle:
-        _fall_back(plan, task, outcome.obstacle)
+        _fall_back(plan, task, outcome.obstacle, outcome.remedy)
         return None
     if outcome.in_torch:
         problem = (
@@ -94,12 +94,12 @@ def _translate(
     plan: Plan, task: Task, avals: Sequence[Any], hardware: Hardware
 ) -> tuple[outcomes.Outcome, Any]:
     if plan.obstacle:
-        return outcomes.Outcome(obstacle=plan.obstacle), None
+        return outcomes.Outcome(obstacle=plan.obstacle, remedy=plan.remedy), None
     try:
         translation = Translation(plan, task, avals, functools.partial(_call_torch, plan), hardware)
     except Untraceable as error:
         where = f"In {task.program.describe()}, t" if task.program.order else "T"
-        return outcomes.Outcome(obstacle=where + str(error)[1:]), None
+        return outcomes.Outcome(obstacle=where + str(error)[1:], remedy=error.remedy), None
 
     def translated(*operands: Array) -> list[Array]:
         return translation(*operands)
@@ -109,7 +109,7 @@ def _translate(
     return translation.outcome, jax.jit(translated)
 
 
-def _fall_back(plan: Plan, task: Task, obstacle: str) -> None:
+def _fall_back(plan: Plan, task: Task, obstacle: str, remedy: str) -> None:
     function = task.signature.function
     if plan.commitment and not plan.obstacle:
         raise ContractError(
@@ -117,7 +117,7 @@ def _fall_back(plan: Plan, task: Task, obstacle: str) -> None:
             f"torch call would have other {plan.commitment} than the fused one, so the two cannot "
             "be mixed. Leave out fuse=."
         )
-    give_up(function, obstacle)
+    give_up(function, obstacle, remedy)
 
 
 def _call_torch(

@@ -62,8 +62,7 @@ def _fusion(signature: Signature, programs: set[Program]) -> Iterator[Finding]:
     }
     for name, outcome in found.items():
         if outcome.obstacle:
-            remedy = "Change that, so that it can be traced without data, or leave out fuse=."
-            yield Finding("runs", f"{name} is not fused. {outcome.obstacle}.", remedy)
+            yield Finding("runs", f"{name} is not fused. {outcome.obstacle}.", outcome.remedy)
         elif outcome.in_torch:
             text = (
                 f"{name} is fused, but these operators stay in torch, in "
