@@ -28,6 +28,7 @@ def thread_state():
         "modes": (c._len_torch_function_stack(), c._len_torch_dispatch_stack()),
         "transforms": c._functorch.get_dynamic_layer_stack_depth(),
         "multithreading": c._is_multithreading_enabled(),
+        "hooks refused": c._autograd._saved_tensors_hooks_get_disabled_error_message(),
         "no_execution": jax._src.config.no_execution.value,
         "locked": locks.PROCESS_LOCK._is_owned(),
     }

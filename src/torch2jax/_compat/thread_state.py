@@ -29,6 +29,8 @@ _pop_level = _C._functorch.pop_dynamic_layer_stack
 _push_level = _C._functorch.push_dynamic_layer_stack
 _pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 _push_hooks = _C._autograd._push_saved_tensors_default_hooks
+_refuse_hooks = _C._autograd._saved_tensors_hooks_disable
+_allow_hooks = _C._autograd._saved_tensors_hooks_enable
 _why_hooks_are_refused = _C._autograd._saved_tensors_hooks_get_disabled_error_message
 # Before torch 2.8, the saved-tensor hooks that are in force cannot be read.
 _CAN_READ_HOOKS = private.exists(_C._autograd._top_saved_tensors_default_hooks)
@@ -68,11 +70,14 @@ def _set_modes(function_modes: list[Any], dispatch_modes: list[Any]) -> None:
 def _has_unreadable_hooks() -> bool:
     if _CAN_READ_HOOKS or _why_hooks_are_refused() is not None:
         return False
+    # torch's context manager for this is written in Python, so Ctrl-C could skip its cleanup.
     try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are installed"):
-            return False
+        _refuse_hooks("hooks are installed")
     except RuntimeError:
         return True
+    finally:
+        _allow_hooks()
+    return False
 
 
 def _pop_all_hooks() -> None:
@@ -135,7 +140,7 @@ class ThreadState:
         self._hooks.extend(zip(iter(_top_hooks, None), iter(_pop_hooks, True), strict=False))
         list(self._cover)
         if self._refusal is not None:
-            _C._autograd._saved_tensors_hooks_enable()
+            _allow_hooks()
         self._is_suspended = True
 
     def leave(self) -> None:
@@ -144,6 +149,7 @@ class ThreadState:
             _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
             while _top_hooks() is not None:
                 _pop_hooks()
+            _allow_hooks()
             self._restore = itertools.chain(
                 itertools.starmap(_pop_hooks, [()] * len(self._covers)),
                 itertools.starmap(_push_hooks, [hooks for hooks, _ in reversed(self._hooks)]),
@@ -156,7 +162,7 @@ class ThreadState:
         except RuntimeError:  # `drop_unreadable_hooks` has taken the cover off already.
             list(self._restore)
         if self._refusal is not None:
-            _C._autograd._saved_tensors_hooks_disable(self._refusal)
+            _refuse_hooks(self._refusal)
 
 
 def _unchanged(saved: Any) -> Any:
@@ -170,6 +176,7 @@ class PristineState:
     def leave() -> None:
         _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
         _pop_all_hooks()
+        _allow_hooks()
         _set_modes([], [])
         # A dispatch mode also sets these, and `torch.compile` does nothing while they are set.
         flags = vars(sys.modules[_python_dispatch.TorchDispatchMode.__module__])
