@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import threading
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -16,6 +17,7 @@ import torch
 from jax.sharding import AxisType, Mesh
 from torch.distributions import Distribution
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
 jax.config.update("jax_num_cpu_devices", 8)
 # The tests compare with float32 results, so no GPU may round to TF32.
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -134,13 +134,9 @@ def test_an_interrupt_in_a_trial_run_leaves_no_trace():
         signal.raise_signal(signal.SIGINT)
         return x + 1
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            torch2jax(fn)(X)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not steps
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        torch2jax(fn)(X)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not steps
 
 
 @pytest.mark.host

@@ -76,13 +76,9 @@ def test_ctrl_c_is_a_keyboard_interrupt(run):
 
     f, x = run(torch2jax(fn, on_error="nan")), normal(3)
     f(x).block_until_ready()
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            armed().append(signal.SIGINT)
-            f(x).block_until_ready()
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        armed().append(signal.SIGINT)
+        f(x).block_until_ready()
     close(f(x), x + 1)
 
 

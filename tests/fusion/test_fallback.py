@@ -422,10 +422,6 @@ def test_ctrl_c_while_a_gradient_is_traced_leaves_the_thread_clean():
         return y.sum()
 
     traced = jax.jit(jax.grad(strict(fn))).trace(normal(3))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            traced.lower()
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        traced.lower()
     assert type(torch.ones(1)) is torch.Tensor and torch.is_grad_enabled()

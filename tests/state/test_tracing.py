@@ -42,6 +42,9 @@ def test_a_result_that_was_empty_when_traced_is_still_checked(shapes):
     for g in (jax.jit(f) if shapes is None else f, jax.jit(lambda x: f(x).sum()), total):
         with pytest.raises(XLA_ERRORS, match=r"has shape \(5,\)"):
             jax.block_until_ready(g(1000 * X))
+    # JAX raises a failed effect again at each barrier, until a later one succeeds.
+    assert total(X)[0] == X.sum()
+    jax.effects_barrier()
 
 
 def test_a_fixed_count_comes_from_the_examples():
