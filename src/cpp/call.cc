@@ -18,7 +18,7 @@ struct {
 } hooks;
 
 // The items of a fast path, which is a tuple. See `Runner.fast_paths`.
-enum Item { kFunction, kViews, kProbes, kReadings, kEpoch };
+enum Item { kFunction, kIsBare, kViews, kProbes, kReadings, kEpoch };
 
 bool Holds(nb::handle question) {
   return PyObject_IsTrue(Checked(PyObject_CallNoArgs(question.ptr())).ptr());
@@ -56,7 +56,8 @@ class Call {
   // Returns whether the fast path is a CUDA graph, and has served the call. That needs none of the
   // thread's settings.
   bool Replay() {
-    if (!path_ || !nb::isinstance<replay::Replayer>(Path(kFunction))) return false;
+    if (!path_ || frame_->device.type == dl::kCpu) return false;
+    if (!nb::isinstance<replay::Replayer>(Path(kFunction))) return false;
     bool replayed = false;
     Attempt([&] {
       if (!ClosureIsUnchanged()) return;
@@ -72,7 +73,7 @@ class Call {
 
   std::optional<std::string> Serve() {
     Prepare();
-    if (!error_) Attempt([&] { Run(); });
+    if (!error_) Run();
     if (error_ || frame_->HasLoans()) Settle();
     Restore();
     if (!error_) return std::nullopt;
@@ -134,12 +135,21 @@ class Call {
   bool ClosureIsUnchanged() const { return watch::Unchanged(Path(kProbes), Path(kReadings)); }
 
   void Run() {
-    if (!path_ || !ClosureIsUnchanged()) {
-      runner_.attr("run")(PythonFrame());
-    } else if (nb::object rest =
-                   nb::inst_ptr<Views>(Path(kViews))->Call(*frame_, Path(kFunction))) {
-      runner_.attr("store")(PythonFrame(), *rest);
+    bool needs_runner = !path_ || !ClosureIsUnchanged();
+    if (!needs_runner && !Attempt([&] { TakeFastPath(); })) {
+      Attempt([&] {
+        needs_runner = runner_.attr("cure")(PythonFrame(), Path(kFunction), error_).is(Py_True);
+      });
     }
+    if (!needs_runner) return;
+    error_.reset();  // An error's frames hold the tensors of the attempt that failed.
+    Attempt([&] { runner_.attr("run")(PythonFrame()); });
+  }
+
+  void TakeFastPath() {
+    bool is_bare = Path(kIsBare).is(Py_True);
+    nb::object rest = nb::inst_ptr<Views>(Path(kViews))->Call(*frame_, Path(kFunction), is_bare);
+    if (rest) runner_.attr(is_bare ? "store_result" : "store")(PythonFrame(), *rest);
   }
 
   // Gets XLA's buffers back, and words the error. The runner may absorb it, or find one of its own.

@@ -231,7 +231,7 @@ bool Frame::Store(nb::list tensors) const {
   for (size_t i = 0; i < num_outputs_; ++i) {
     nb::object tensor = tensors[i];
     if (tensor.is_none()) continue;
-    if (StoreOne(tensor, i)) {
+    if (nb::isinstance<nb::bytes>(tensor) ? StoreBytes(tensor, i) : StoreOne(tensor, i)) {
       tensors[i] = nb::none();
     } else {
       all = false;
@@ -240,16 +240,18 @@ bool Frame::Store(nb::list tensors) const {
   return all;
 }
 
+bool Frame::StoreBytes(nb::handle object, size_t index) const {
+  const ffi::AnyBuffer& buffer = OutputLoan(index).buffer();
+  auto bytes = nb::borrow<nb::bytes>(object);
+  if (device.type != dl::kCpu || bytes.size() != buffer.size_bytes()) {
+    throw std::invalid_argument("these bytes do not fit their output");
+  }
+  std::copy_n(bytes.c_str(), bytes.size(), static_cast<char*>(buffer.untyped_data()));
+  return true;
+}
+
 bool Frame::StoreOne(nb::handle object, size_t index) const {
   const ffi::AnyBuffer& buffer = OutputLoan(index).buffer();
-  if (nb::isinstance<nb::bytes>(object)) {
-    auto bytes = nb::borrow<nb::bytes>(object);
-    if (device.type != dl::kCpu || bytes.size() != buffer.size_bytes()) {
-      throw std::invalid_argument("these bytes do not fit their output");
-    }
-    std::copy_n(bytes.c_str(), bytes.size(), static_cast<char*>(buffer.untyped_data()));
-    return true;
-  }
   std::optional<dl::Tensor> tensor = Matching(object.ptr(), buffer, device);
   if (!tensor) return false;
   void* data = IsLazy(object.ptr(), *tensor) ? nullptr : DenseData(*tensor);

@@ -46,6 +46,7 @@ class Frame {
   // None in its place in the list. On the CPU an item may also be the buffer's bytes. Returns
   // whether that was all of them.
   bool Store(nb::list tensors) const;
+  bool StoreOne(nb::handle tensor, size_t index) const;
 
   // Addresses of the buffers that some tensor still points at.
   nb::list OnLoan() const;
@@ -72,7 +73,7 @@ class Frame {
 
  private:
   Loan& OutputLoan(size_t index) const;
-  bool StoreOne(nb::handle tensor, size_t index) const;
+  bool StoreBytes(nb::handle bytes, size_t index) const;
 
   Ledger::Owner ledger_;  // Inputs, then outputs.
   size_t num_inputs_, num_outputs_;

@@ -44,12 +44,14 @@ bool Views::View::Keep(const Loan& loan, dl::Device device) {
   return as_new;
 }
 
-nb::object Views::Call(Frame& frame, nb::handle function) {
+nb::object Views::Call(Frame& frame, nb::handle function, bool is_bare) {
   Views views = std::exchange(*this, Views());  // A call that overlaps this one makes its own.
   {
     nb::tuple inputs = views.Lend(frame);
-    nb::object result = Checked(PyObject_Call(function.ptr(), inputs.ptr(), nullptr));
-    bool stored = Frame::FirstWritten(inputs) < 0 && frame.Store(nb::cast<nb::list>(result));
+    nb::object result =
+        is_bare ? Checked(PyObject_Call(function.ptr(), inputs.ptr(), nullptr)) : function(inputs);
+    bool stored = Frame::FirstWritten(inputs) < 0 &&
+                  (is_bare ? frame.StoreOne(result, 0) : frame.Store(nb::cast<nb::list>(result)));
     if (!stored) return nb::make_tuple(inputs, result);
   }
   if (views.Recall(frame)) std::swap(*this, views);

@@ -21,10 +21,11 @@ class Views {
   // `storage_of(tensor)` gives a value for `storage_users`. None for it turns the reuse off.
   static void SetHooks(nb::handle storage_of, nb::handle storage_users, nb::handle weak_references);
 
-  // The fast path: calls `function(*inputs)`, stores its outputs and returns null. If the function
-  // wrote to an input, or an output is not just what XLA expects, it returns (inputs, outputs) for
-  // the runner to go on from. The function's exception is thrown.
-  nb::object Call(Frame& frame, nb::handle function);
+  // The fast path: calls `function(inputs)`, stores its list of outputs and returns null. A bare
+  // function is the user's own, which takes `*inputs` and returns one tensor. If the function wrote
+  // to an input, or an output is not just what XLA expects, this returns (inputs, what the function
+  // returned) for the runner to go on from. The function's exception is thrown.
+  nb::object Call(Frame& frame, nb::handle function, bool is_bare);
 
  private:
   // The frame's inputs. The frame goes on with the ledger that counts their loans.

@@ -1,5 +1,6 @@
 """What the user sees when the function, its result or an option is wrong."""
 
+import queue
 import threading
 import warnings
 
@@ -81,6 +82,26 @@ def test_a_python_value_that_depends_on_the_data_is_not_frozen():
     assert f(GOOD)[1] == "up"
     with pytest.raises(XLA_ERRORS, match=r"result\[1\] is 'down'"):
         jax.block_until_ready(f(BAD))
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        (lambda x: [x], "result is a list"),
+        (lambda x: bytes(8), "result is"),
+        (lambda x: None, "result is None"),
+        (lambda x: x[:1], r"has shape \(1,\)"),
+        (lambda x: x.int(), "has dtype torch.int32"),
+        (lambda x: x.add_(1), r"changed args\[0\] in place"),
+    ],
+)
+def test_a_function_that_the_handler_calls_bare_is_checked_too(later, message):
+    switch = queue.SimpleQueue()  # Nothing watches a queue, so the function seems to have one path.
+    f = jax.jit(torch2jax(lambda x: x * 2 if switch.empty() else later(x)))
+    close([f(GOOD) for _ in range(3)], [2 * GOOD] * 3)
+    switch.put(None)
+    with pytest.raises(XLA_ERRORS, match=message):
+        jax.block_until_ready(f(jnp.array(GOOD)))
 
 
 @pytest.mark.parametrize(

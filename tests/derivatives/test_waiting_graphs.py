@@ -137,6 +137,23 @@ def test_out_of_memory_drops_graphs_and_tries_again():
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("pack", [lambda y: y, lambda y: [y, y]], ids=["a tensor", "a list"])
+def test_out_of_memory_is_cured_in_a_later_call_too(pack):
+    """By then the handler calls the function, or its one step, without the runner."""
+
+    def fn(x):
+        if tapes.held_bytes():
+            raise torch.OutOfMemoryError("no room")
+        return pack(x * 2)
+
+    f = jax.jit(torch2jax(fn))
+    close([f(X) for _ in range(3)], [pack(2 * X)] * 3)
+    _, pullback = jax.block_until_ready(jax.vjp(holding(1)[0], X))
+    with pytest.warns(PerformanceWarning, match="ran out of memory.*called it again"):
+        close(f(X), pack(2 * X))
+    close(pullback(X), X)
+
+
 def test_out_of_memory_does_not_repeat_a_side_effect():
     f, _ = holding(1)
     _, pullback = jax.block_until_ready(jax.vjp(f, X))

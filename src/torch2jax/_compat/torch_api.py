@@ -265,12 +265,16 @@ _SEEDED_STATE = bytes(torch.Generator().manual_seed(0).get_state().tolist())
 
 
 class _TwisterState(threading.local):
-    """Room for a CPU generator's state. Making such a tensor costs more than filling it."""
+    """Room for a CPU generator's state. Making such a tensor costs more than filling it.
+
+    The Mersenne Twister's 624 words are each a uint64, after a 24-byte header with the seed first.
+    """
 
     def __init__(self) -> None:
         memory = bytearray(_SEEDED_STATE)
-        self.tensor = torch.frombuffer(memory, dtype=torch.uint8)
-        self.fields = np.frombuffer(memory, np.uint64)
+        words = np.frombuffer(memory, np.uint64, count=624, offset=24)
+        header = memoryview(memory).cast("Q")
+        self.views = torch.frombuffer(memory, dtype=torch.uint8), header, words
 
 
 _twister = _TwisterState()
@@ -280,16 +284,17 @@ def seed_generator(generator: torch.Generator, entropy: Callable[[int], bytes]) 
     """Seeds from `entropy(number_of_bytes)`. It runs no operator, so no mode sees it.
 
     On the CPU `manual_seed` keeps 32 bits, so a run of 100,000 keys would repeat a stream. The
-    Mersenne Twister's 624 words are filled instead: each is a uint64, after a 24-byte header
-    that starts with the seed.
+    generator's whole state is filled instead.
     """
-    if generator.device != _CPU:
-        generator.manual_seed(int.from_bytes(entropy(8), "little") >> 1)
+    is_on_cpu = generator.device == _CPU
+    random_bytes = entropy(4 * 624 if is_on_cpu else 8)
+    seed = int.from_bytes(random_bytes[:8], "little") >> 1
+    if not is_on_cpu:
+        generator.manual_seed(seed)
         return
-    words, fields = entropy(4 * 624), _twister.fields
-    fields[0] = int.from_bytes(words[:8], "little") >> 1
-    fields[3 : 3 + 624] = np.frombuffer(words, np.uint32)
-    generator.set_state(_twister.tensor)
+    state, header, words = _twister.views
+    header[0], words[:] = seed, np.frombuffer(random_bytes, np.uint32)
+    generator.set_state(state)
 
 
 def random_kernels() -> Iterator[tuple[Any, bool]]:

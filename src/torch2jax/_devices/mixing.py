@@ -21,7 +21,7 @@ _IN_PLACE_OPERATORS = frozenset(
 )
 
 
-def is_about_devices(error: Exception) -> bool:
+def is_about_devices(error: BaseException) -> bool:
     """torch has no class for such errors. One that this misses reaches the user as it is."""
     named = any(word in str(error).lower() for word in ("device", "cpu", "cuda"))
     return named and not isinstance(error, torch.OutOfMemoryError)

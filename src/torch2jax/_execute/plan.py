@@ -1,6 +1,7 @@
 """How one task runs on one device, for as long as the function's policy stays the same."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,19 +10,14 @@ from .._devices import mixing, routing
 from .._devices.placement import CPU, DefaultDevice
 from .._observe.learned import learned
 from .._program.task import Task
-from ..errors import MissingDerivative
 from . import retry
 from .autograd.tapes import Queue
 from .steps.programs import lacks_derivative, missing_derivative
-from .steps.task import task_step
+from .steps.task import bare_function, task_step
 
 
 class CallPlan:
-    """Builds a task's steps once, and owns all that is learnt by running them.
-
-    `run` is the whole call, with every precaution but the lock. So the C++ handler can call `run`
-    directly whenever no lock is needed.
-    """
+    """Builds a task's steps once, and owns all that is learnt by running them."""
 
     def __init__(self, task: Task, queue: Queue) -> None:
         self.task, self.queue = task, queue
@@ -39,7 +35,7 @@ class CallPlan:
 
         # `DefaultDevice` doubles the host's cost of a small operator. So a function that may be
         # repeated runs without that mode, once a first call on the GPU has had no use for it. If a
-        # later call does mix devices, torch refuses, and `_cure` turns the mode back on. Compiled
+        # later call does mix devices, torch refuses, and `cure` turns the mode back on. Compiled
         # code skips the first call's test, since it would be compiled both with and without.
         is_cautious = policy.take_turns or not self._may_repeat()
         self._keeps_mode = is_cautious or (device != CPU and policy.place_new_tensors)
@@ -52,21 +48,50 @@ class CallPlan:
             self._is_routed == self._needs_routing()
         )
 
-    def run(self, *operands: Tensor) -> list[Tensor]:
-        """A tensor for each of the task's outputs, or None for one that is in its buffer."""
-        tensors = self.with_host_operands(operands) if self._host_operands else operands
+    def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The whole call, with every precaution but the lock.
+
+        Returns a tensor for each of the task's outputs, or None for one that is in its buffer.
+        """
+        tensors = self.with_host_operands(operands)
         while True:
             uses_mode = self._uses_mode
             try:
                 return self._run_under_mode(tensors) if uses_mode else self._steps(tensors)
-            except (RuntimeError, TypeError, MemoryError, MissingDerivative) as error:
+            except Exception as error:
                 # The next attempt starts outside this block, where the error's frames have let go
                 # of the tensors that this attempt made.
-                if not self._cure(error, uses_mode):
+                if not self.cure(error, uses_mode):
                     raise
 
+    def shortest(self) -> tuple[Callable[..., Any], bool]:
+        """`run`, without the outer layers that have nothing to do, for the C++ handler to call.
+
+        The flag says that no layer is left, so that the function is the user's own.
+        """
+        if self._host_operands or self._uses_mode:
+            return self.run, False
+        bare = bare_function(self.task, self.queue)
+        return (self._steps, False) if bare is None else (bare, True)
+
+    def cure(self, error: BaseException, used_mode: bool = False) -> bool:
+        """Removes the cause of `error` if that is possible. Returns whether to run again."""
+        if isinstance(error, retry.OUT_OF_MEMORY):
+            return retry.make_room(self.task, self._device, error)
+        if lacks_derivative(error):
+            raise missing_derivative(self.task, error) from None
+        may_mix = isinstance(error, RuntimeError | TypeError) and torch.cuda.is_initialized()
+        if used_mode or not (may_mix and mixing.is_about_devices(error)):
+            return False
+        self._uses_mode = self._keeps_mode = True
+        self._build_steps()  # The function's weights may have moved, and now need replicas.
+        return self._may_repeat()
+
     def with_host_operands(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        return [t.cpu() if i in self._host_operands else t for i, t in enumerate(operands)]
+        tensors = list(operands)
+        for i in self._host_operands:
+            tensors[i] = tensors[i].cpu()
+        return tensors
 
     def direct_outputs(self) -> dict[object, int]:
         """The operator calls that may write straight to XLA's buffers, each with its output."""
@@ -96,15 +121,3 @@ class CallPlan:
         self._keeps_mode |= mode.has_helped
         self._uses_mode = self._keeps_mode
         return outputs
-
-    def _cure(self, error: Exception, used_mode: bool) -> bool:
-        """Removes the cause of `error` if that is possible. Returns whether to run again."""
-        if isinstance(error, retry.OUT_OF_MEMORY):
-            return retry.make_room(self.task, self._device, error)
-        if lacks_derivative(error):
-            raise missing_derivative(self.task, error) from None
-        if used_mode or not (torch.cuda.is_initialized() and mixing.is_about_devices(error)):
-            return False
-        self._uses_mode = self._keeps_mode = True
-        self._build_steps()  # The function's weights may have moved, and now need replicas.
-        return self._may_repeat()

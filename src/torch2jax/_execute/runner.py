@@ -26,7 +26,7 @@ from .autograd import tapes
 from .autograd.tapes import Queue
 from .gpu.graphs import graphs_for
 from .plan import CallPlan
-from .steps.results import check_result, unseen_write
+from .steps.results import check_result, flatten_result, unseen_write
 
 
 class Runner:
@@ -96,9 +96,9 @@ class Runner:
         if (graphs := graphs_for(plan)) is not None:
             return graphs.serve(frame, plan, operands)
         if not (producers := plan.direct_outputs()):
-            return plan.run(*operands)
+            return plan.run(operands)
         with DirectOutputs(producers, frame.output) as direct:
-            outputs = plan.run(*operands)
+            outputs = plan.run(operands)
         return beside_buffers(outputs, direct.buffers)
 
     def _lock(self, queue: Queue) -> Any:
@@ -136,14 +136,24 @@ class Runner:
         function: Any = graphs_for(plan)
         if function is not None and not function.is_refused:
             # A replay runs no Python, so only a lock that the user asked for applies to it.
-            needs_runner, watch = bool(self._function.options.lock), known.watch
+            needs_runner, is_bare, watch = bool(self._function.options.lock), False, known.watch
         else:
             needs_frame = plan.has_kept_input or plan.direct_outputs()
             needs_runner = bool(needs_frame) or self._lock(queue) is not None
-            function, watch = plan.run, None if self.task.replay else known.watch
+            (function, is_bare), watch = plan.shortest(), None if self.task.replay else known.watch
         if not needs_runner:
             watched = ((), ()) if watch is None else (watch.probes, watch.readings)
-            self.fast_paths[queue.ordinal, queue.stream] = function, _core.Views(), *watched, epoch
+            path = function, is_bare, _core.Views(), *watched, epoch
+            self.fast_paths[queue.ordinal, queue.stream] = path
+
+    def cure(self, frame: _core.Frame, function: Any, error: BaseException) -> bool:
+        """`function`, of a fast path, has raised. Returns whether to serve the call by `run`."""
+        plan = self._plans[_queue_of(frame)]
+        return function != plan.run and plan.cure(error)  # `plan.run` has tried that itself.
+
+    def store_result(self, frame: _core.Frame, inputs: tuple[Tensor, ...], result: Any) -> None:
+        """Like `store`, for what the user's function itself has returned."""
+        self.store(frame, inputs, flatten_result(self.task.signature, result, inputs))
 
     def store(self, frame: _core.Frame, inputs: tuple[Tensor, ...], outputs: list[Any]) -> None:
         """Copies the outputs to XLA's buffers, dropping each tensor as soon as it is done."""

@@ -1,5 +1,6 @@
 """Turns a whole tree into its arrays and its `Structure`, and back."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -30,9 +31,16 @@ def flatten_arguments(
     args: tuple[Any, ...], kwargs: dict[str, Any], leaf_types: tuple[type, ...] = ARRAYS
 ) -> tuple[list[Any], Branch]:
     """The arguments of a call, as the one tree `(args, kwargs)`."""
+    if not kwargs and all(map(isinstance, args, itertools.repeat(leaf_types))):
+        return list(args), _only_arrays(len(args))  # This saves a tenth of an eager call.
     leaves, structure = flatten((args, kwargs), leaf_types)
     assert isinstance(structure, Branch)
     return leaves, structure
+
+
+@functools.cache
+def _only_arrays(count: int) -> Any:
+    return flatten(((np.empty(0),) * count, {}))[1]
 
 
 def _flatten(value: Any, leaves: list, leaf_types: tuple, splitter: Any, depth: int) -> Structure:

@@ -70,6 +70,7 @@ class Graph:
         `traced` says that the tensors have no data, so that no check can read them.
         """
         self.wrt, self._compiled, self._traced = wrt, compiled, traced
+        self.entries: dict[int, Port] = {}
         self._seed_index = seed_index  # No operator gets the seed, so no graph can hold it.
 
     def record(
@@ -83,8 +84,12 @@ class Graph:
         """
         leaves: Sequence[Tensor] = ()
         if on_copies := like is not None and like.is_small:
-            tracked = [t if i == self._seed_index else t.clone() for i, t in enumerate(inputs)]
-            self.entries: dict[int, Port] = {i: tracked[i].requires_grad_() for i in self.wrt}
+            tracked = list(inputs)
+            for i, tensor in enumerate(inputs):
+                if i in self.wrt:
+                    tracked[i] = self.entries[i] = tensor.clone().requires_grad_()
+                elif i != self._seed_index:
+                    tracked[i] = tensor.clone()
         else:
             tracked, leaves = self._views(inputs)
         nodes_before, hooks_before = autograd_api.nodes_made(), autograd_api.hooks_made()
@@ -275,7 +280,8 @@ def _filler(tensor: Tensor) -> Filler:
 
 def _dense(gradients: Sequence[Any], indices: Sequence[int], fillers: Any) -> list[Tensor]:
     """autograd may give a sparse tensor, or None for zeros, which `fillers[indices[k]]` makes."""
-    return [
-        fillers[indices[k]](0) if t is None else t.to_dense() if t.is_sparse else t
-        for k, t in enumerate(gradients)
-    ]
+    dense = list(gradients)
+    for k, tensor in enumerate(gradients):
+        if tensor is None or tensor.is_sparse:
+            dense[k] = fillers[indices[k]](0) if tensor is None else tensor.to_dense()
+    return dense

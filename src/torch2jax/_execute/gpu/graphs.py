@@ -138,7 +138,7 @@ class TaskGraphs(_core.Replayer):
 
     def _call(self, plan: CallPlan, operands: Sequence[Tensor]) -> list[Any]:
         self._note_ordinary_call()
-        return plan.run(*operands)
+        return plan.run(operands)
 
     def _note_ordinary_call(self) -> None:
         self.pool.waiting = 0
@@ -152,7 +152,7 @@ class TaskGraphs(_core.Replayer):
         # A graph of both passes repeats the forward pass. This call must too, to draw alike.
         if self.is_derivative:
             tapes.claim(plan.queue, copies[-1].cpu())
-        return self._with_updated(plan.run(*copies), copies)
+        return self._with_updated(plan.run(copies), copies)
 
     def _with_updated(self, outputs: list[Any], operands: Sequence[Tensor]) -> list[Tensor]:
         """`outputs`, with each operand that was updated in place where they have None."""
@@ -205,7 +205,7 @@ class TaskGraphs(_core.Replayer):
             # Under a dispatch mode, torch would not run the compiled form of a function.
             watching = contextlib.nullcontext() if plan.policy.compiled else guard
             with generators.active(is_capturing=True), watching:
-                outputs = self._with_updated(plan.run(*inputs), inputs)
+                outputs = self._with_updated(plan.run(inputs), inputs)
             if task.record:
                 tickets.append(outputs.pop())
             # The pool keeps the results' memory, so the tensors themselves can go.

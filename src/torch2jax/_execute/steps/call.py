@@ -47,6 +47,10 @@ class CallStep:
         self._is_one_tensor = signature.result_structure is None and not signature.scalars
         self._may_move = torch.backends.cuda.is_built()  # Otherwise there is only one device.
         self._call = under(modes_for(signature, context), context.call or inputs.call)
+        has_work = self._prepares or self._observes or self._has_generators
+        is_flat = self._is_one_tensor and self._count == len(inputs.operands)
+        # The function, if this step would only pass it the operands and put its result in a list.
+        self.bare = self._call if is_flat and not has_work else None
 
     def run(
         self,

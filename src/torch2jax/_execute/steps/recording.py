@@ -39,6 +39,8 @@ class Recorder:
         self._findings: dict[Any, cuts.Findings] = {}  # By `Outline.cut_pattern`.
         # The Functions that have been searched for hidden values. None if a search is due.
         self._searched: set[str] | None = None
+        seed_index = self._signature.inputs.seed_index
+        self._new_graph = functools.partial(Graph, wrt, policy.compiled, context.traced, seed_index)
 
     def record(
         self, operands: Sequence[Tensor], portable: bool = False, like: Outline | None = None
@@ -46,7 +48,8 @@ class Recorder:
         """The graph and the outputs. The arguments are those of `Graph.record`."""
         if self._watches_next_run:
             return self._watching_for_cuts(operands, portable)
-        return self._record(self._step, operands, portable, like)
+        graph = self._new_graph()
+        return graph, graph.record(self._step, operands, portable, like)
 
     def check(self, program: Derivative, primals: Sequence[Tensor], graph: Graph) -> None:
         """Readies one of this recorder's graphs for the derivative `program`."""
@@ -60,18 +63,12 @@ class Recorder:
                 # Generators without a seed warn if the backward pass draws.
                 graph.draws = randomness.CallGenerators(inputs, policy, None, False)
 
-    def _record(
-        self, step: Run, operands: Sequence[Tensor], portable: bool, like: Outline | None = None
-    ) -> tuple[Graph, list[Tensor]]:
-        compiled, seed_index = self._known.policy.compiled, self._signature.inputs.seed_index
-        graph = Graph(self._wrt, compiled, self._context.traced, seed_index)
-        return graph, graph.record(step, operands, portable, like)
-
     def _watching_for_cuts(
         self, operands: Sequence[Tensor], portable: bool = False
     ) -> tuple[Graph, list[Tensor]]:
         flow = cuts.ValueFlow(operands, self._wrt, self._known.policy.closed_over)
-        graph, outputs = self._record(under([lambda: flow], self._step), operands, portable)
+        graph = self._new_graph()
+        outputs = graph.record(under([lambda: flow], self._step), operands, portable)
         self._findings[graph.outline.cut_pattern] = flow.findings(graph, outputs)
         self._watches_next_run = False
         return graph, outputs
@@ -119,7 +116,8 @@ class Recorder:
                 self._searched = None
                 return graph
         search = intermediates.HiddenValues(primals, self._known.policy.check_constant_backward)
-        searched, _ = self._record(under([lambda: search], self._step), primals, portable=False)
+        searched = self._new_graph()
+        searched.record(under([lambda: search], self._step), primals, portable=False)
         outputs = program.sources if program.reverse else program.targets
         adjoint = functools.partial(searched.adjoint, outputs, program.wrt, False, higher=False)
         backward = under(modes_for(signature, self._context, is_backward=True), adjoint)

@@ -1,7 +1,7 @@
 """The outermost steps of a task: they choose its outputs, and keep or claim an autograd graph."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -28,18 +28,32 @@ def task_step(task: Task, queue: Queue) -> Run:
     program, signature, context = task.program, task.signature, RunContext(queue.device)
     if task.record:
         return _record_step(task, queue)
-    policy = learned[signature].policy
-    keeps_all = task.kept == tuple(range(len(program.outputs)))
-    run: Run
+    if _runner_can_check(task):
+        return CallStep(signature, context, is_last=True).run
     if isinstance(program, Derivative):
         run = _claim_step(task, program, queue)
     elif task.aliases:
         return functools.partial(_update_in_place, task, CallStep(signature, context))
-    elif task.is_plain and keeps_all and policy.has_one_path and not policy.take_turns:
-        run = CallStep(signature, context, is_last=True).run
     else:
         run = step_for(program, context)
-    return run if keeps_all else lambda operands: _select(run(operands), task.kept)
+    return run if _keeps_all(task) else lambda operands: _select(run(operands), task.kept)
+
+
+def bare_function(task: Task, queue: Queue) -> Callable[..., Any] | None:
+    """The user's function, if the task's steps would do nothing but call it."""
+    step = CallStep(task.signature, RunContext(queue.device))
+    return step.bare if _runner_can_check(task) else None
+
+
+def _runner_can_check(task: Task) -> bool:
+    """Whether the function's results are the task's outputs, and should fit as they are."""
+    policy = learned[task.signature].policy
+    is_direct = task.is_plain and _keeps_all(task) and not task.aliases
+    return is_direct and policy.has_one_path and not policy.take_turns
+
+
+def _keeps_all(task: Task) -> bool:
+    return task.kept == tuple(range(len(task.program.outputs)))
 
 
 def _select(outputs: list[Tensor], kept: tuple[int, ...]) -> list[Tensor]:
