@@ -65,6 +65,7 @@ def test_another_threads_counter_neither_stops_fusion_nor_is_undone(busy_thread,
     ("body", "label"),
     [
         ("JOB['calls'] += 1; return x * JOB['calls']", r"JOB\['calls'\]"),
+        ("JOB['log'].extend([x, 1]); return x * len(JOB['log'])", r"JOB\['log'\]"),
         ("JOB['log'].append(1); return x * len(JOB['log'])", r"JOB\['log'\]"),
         ("y = x * JOB['ready']; JOB['ready'] = True; return y", r"JOB\['ready'\]"),
         ("Model.calls = getattr(Model, 'calls', 0) + 1; return x", r"Model\.calls"),
@@ -265,6 +266,29 @@ def test_a_push_that_moves_every_item_is_one_change_and_is_undone(busy_thread):
     with pytest.warns(StateWarning, match=r"changes JOB\['log'\]"):
         jax.eval_shape(torch2jax(model()), X)
     assert list(job["log"]) == list(range(1000))
+
+
+@pytest.mark.parametrize("kind", [list, collections.deque])
+@pytest.mark.parametrize("item", ["x", "{'row': x}", "'mine'"])
+@pytest.mark.parametrize("most", [1, 1000])
+def test_items_that_another_thread_appends_to_the_same_list_stay(busy_thread, kind, item, most):
+    model, job = shared_class(f"JOB['log'].append({item}); JOB['turn'](); return x")
+    job["log"], requests, theirs = kind(["old"]), queue.Queue(), []
+    job["turn"] = lambda: requests.put(None) or requests.join()
+
+    def append():
+        if not requests.empty():
+            if len(theirs) < most:
+                theirs.append(f"theirs {len(theirs)}")
+                job["log"].append(theirs[-1])
+            requests.get()
+            requests.task_done()
+
+    busy_thread(append)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        jax.eval_shape(torch2jax(model()), X)
+    assert [entry for entry in job["log"] if entry != "mine"] == ["old", *theirs]
+    assert any("JOB['log'] changed during the trial" in str(w.message) for w in caught)
 
 
 def test_an_append_to_an_unnamed_dataset_is_still_undone():

@@ -19,7 +19,7 @@ _advances: dict[Any, int] = {}  # For each kind of launch, how far it moves a ge
 
 
 class _Thread(threading.local):
-    graph: "GraphGenerators | None" = None  # Those of the CUDA graph that this thread is making.
+    graph: "GraphGenerators | None" = None  # Set while this thread makes a CUDA graph.
 
 
 _thread = _Thread()

@@ -126,6 +126,13 @@ class Holder:
                 found.append(Change(self, index, was, now))
         return found
 
+    def added_in(self, now: Contents) -> list[Any]:
+        """The items that are new in a later reading of this sequence, wherever they stand."""
+        items = {id(item): item for item in now.values}
+        new = collections.Counter(map(id, now.values))
+        new.subtract(map(id, self.contents.values))
+        return [items[identity] for identity in new.elements()]
+
     def changes_so_far(self) -> list["Change"]:
         return self.changes(self.contents, holders.read(self.value))
 

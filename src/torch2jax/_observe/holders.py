@@ -241,6 +241,16 @@ def write(value: Any, entries: Iterable[tuple[Any, Any]]) -> None:
             (set.update if base is set else base.extend)(value, items)
 
 
+def remove(sequence: Any, items: Iterable[Any]) -> None:
+    """Takes out these very objects, one by one, so that another thread's items all stay."""
+    base = next(base for base in SEQUENCES if issubclass(type(sequence), base))
+    for item in items:
+        if base is set:
+            set.discard(sequence, item)
+        elif places := [i for i, held in read(sequence).items() if held is item]:
+            base.__delitem__(sequence, places[-1])
+
+
 def _write_entry(table: Any, key: Any, item: Any) -> None:
     base: Any = OrderedDict if issubclass(type(table), OrderedDict) else dict
     if item is not ABSENT:

@@ -63,6 +63,10 @@ class PrivateView:
         self.changes()
         return self.places & self._changed
 
+    def added_to(self, holder: Holder) -> list[Any]:
+        """The items that the function has put in a sequence, if its view of that is private."""
+        return holder.added_in(self._private[holder]) if holder.place(None) in self.places else []
+
     def restart(self) -> None:
         self._private = {holder: holder.contents for holder in self._private}
 

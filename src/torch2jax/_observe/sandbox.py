@@ -90,7 +90,7 @@ class Sandbox:
                     raise
             else:
                 doubts = self._doubts()
-            return self._settle(PrivateView(doubts), run) if doubts else result
+            return self._settle(doubts, run) if doubts else result
         finally:
             self._undo()
 
@@ -98,10 +98,12 @@ class Sandbox:
         found = *self.doubts.values(), *self._changes_to_originals()[1]
         return [change for change in found if _can_swap(change.holder)]
 
-    def _settle(self, view: PrivateView, run: Callable[[], T]) -> T:
+    def _settle(self, doubts: list[Change], run: Callable[[], T]) -> T:
         """Another thread can slip into the view, where NumPy releases the GIL. It is unlikely to do
         that twice, so a change is the function's own only if it comes in two more runs."""
-        self._view, contested = view, None
+        self.restart()  # First, or the view would take what this undoes for another thread's work.
+        view = self._view = PrivateView(doubts)
+        contested = None
         for _ in range(2):
             self.restart()
             self.unexplained = {}
@@ -223,10 +225,10 @@ class Sandbox:
     def _changes_to_originals(self) -> tuple[list[Change], ...]:
         """The changes that are the function's own, those in doubt, and those of other threads."""
         own, doubtful, others = list[Change](), list[Change](), list[Change]()
+        may_be_own: dict[Place, bool] = {}  # All the new items of a long list are at one place.
         own += self._view.changes() if self._view else ()
         settled = {change.place for change in own}
-        # A real call counts itself among XLA's calls.
-        is_alone = self._threads[0] == int(not self.is_trial) and self._threads == _threads()
+        is_alone = self._is_alone()
         for change in self.closure.changes():
             holder = change.holder
             if self.is_reset(holder):
@@ -236,13 +238,20 @@ class Sandbox:
                 continue
             elif change.old is holders.ABSENT and holders.is_definition(change.new):
                 continue  # To import a module or define a class on first use is no state.
-            elif is_alone or any(map(self.is_own_tensor, self.new_tensors(change.new))):
+            elif is_alone or self._holds_own_tensor(change.new):
                 own.append(change)
             elif id(holder.value) not in self._copies:
-                (doubtful if self._may_be_own(change) else others).append(change)
-        # A sequence is undone as a whole, so one change of the function's settles all of it.
-        whole = {c.holder for c in own if issubclass(type(c.holder.value), holders.SEQUENCES)}
-        return own, [change for change in doubtful if change.holder not in whole], others
+                if change.place not in may_be_own:
+                    may_be_own[change.place] = self._may_be_own(change)
+                (doubtful if may_be_own[change.place] else others).append(change)
+        return own, doubtful, others
+
+    def _is_alone(self) -> bool:
+        """A real call counts itself among XLA's calls."""
+        return self._threads[0] == int(not self.is_trial) and self._threads == _threads()
+
+    def _holds_own_tensor(self, value: Any) -> bool:
+        return any(map(self.is_own_tensor, self.new_tensors(value)))
 
     def _may_be_own(self, change: Change) -> bool:
         holder = change.holder
@@ -259,6 +268,7 @@ class Sandbox:
             places = self._view.own_places()
             own += (change for change in self.closure.changes() if change.place in places)
         stuck = {c.holder for c in own if holders.cannot_rewind(type(c.holder.value))}
+        stuck |= set(filter(self._spares_others_items, {c.holder for c in own}))
         undo(c for c in own if not (c.holder in stuck or self.is_reset(c.holder)))
         left = [change for change in own if change.holder in stuck]
         left += [change for change in doubtful if not _can_swap(change.holder)]
@@ -266,6 +276,20 @@ class Sandbox:
         labels = (c.label for c in left if c.holder.named and not c.holder.is_generator)
         self.not_undone = self.advanced_iterator() or next(labels, None)
         self._copies, self._originals, self._view = {}, {}, None
+
+    def _spares_others_items(self, holder: Holder) -> bool:
+        """A sequence is undone as a whole, which would lose what another thread has put in it. So
+        if it has more new items than the function accounts for, only the run's tensors go."""
+        is_sequence = issubclass(type(holder.value), holders.SEQUENCES)
+        if not (is_sequence and self.is_shared(holder)) or self._is_alone():
+            return False
+        added = holder.added_in(holders.read(holder.value))
+        repeated = self._view.added_to(holder) if self._view else []
+        own, own_repeated = (list(filter(self._holds_own_tensor, x)) for x in (added, repeated))
+        if len(added) - len(own) <= len(repeated) - len(own_repeated):
+            return False
+        holders.remove(holder.value, own)
+        return True
 
 
 def _can_swap(holder: Holder) -> bool:

@@ -10,11 +10,10 @@ from torch import Tensor
 from ... import _core
 from ..._compat import cuda_api, torch_api
 from ..._devices import replicas
+from ..._observe.closure import LARGE_ARRAY
 from ..._observe.learned import learned
 from ..._program.task import Task
 from .. import retry
-
-_LARGEST_ARRAY = 1 << 20  # Bytes. A NumPy array in the closure is compared before each replay.
 
 Check = tuple[Callable[[Any], Any], Any, Any]  # Passes if `function(argument) == value`.
 
@@ -32,7 +31,7 @@ def obstacle(task: Task) -> str | None:
     if known.unwatched is not None:
         return f"{known.unwatched} keeps changing, and a graph would freeze its value"
     for array in known.watch.closure.host_arrays() if known.watch else ():
-        if array.value.nbytes > _LARGEST_ARRAY:
+        if array.value.nbytes > LARGE_ARRAY:
             return f"the NumPy array {array.label()} is too large to check before each replay"
     if seen is not None and seen.host_generator:
         return f"it draws from {seen.host_generator}, on the host"
