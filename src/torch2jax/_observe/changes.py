@@ -38,10 +38,10 @@ class Holder:
     def __post_init__(self) -> None:
         parent, is_variable = self.parent, type(self.value) is Global
         self.is_global: bool = is_variable or bool(parent and parent.is_global)
-        # The way to it has a step such as `library.name`. Only that kind of key has a dot.
+        # A library's object is reached through a step such as `library.name`, whose key has a dot.
         is_qualified = is_variable and "." in self.key
         self.is_of_library: bool = is_qualified or bool(parent and parent.is_of_library)
-        self.links: list[Any] = []  # Where it leads, such as to its class or its variables.
+        self.links: list[Any] = []  # What the object leads to, such as its class or its variables.
 
     @property
     def is_generator(self) -> bool:

@@ -232,7 +232,7 @@ class Sandbox:
         for change in self.closure.changes():
             holder = change.holder
             if self.is_reset(holder):
-                if id(holder.value) not in self._copies:  # Otherwise it is compared as a copy.
+                if id(holder.value) not in self._copies:  # `changes` compares the copies.
                     own.append(change)
             elif change.place in settled:
                 continue

@@ -18,39 +18,39 @@ class Policy:
     """The defaults are for a function that has not been seen to run."""
 
     observe: bool = True  # The call is watched, in place of a trial run.
-    has_one_path: bool = False  # It cannot branch on its data, so every call does the same.
+    has_one_path: bool = False  # The function cannot branch on data, so all calls are alike.
 
     # Arguments lie in XLA's memory, so the function may neither write to them nor keep them.
     copied_inputs: frozenset[int] | None = None  # None for all of them.
-    write_in_place: bool = False  # It needs no copy of an input that XLA lets it write to.
+    write_in_place: bool = False  # An input that XLA lets the function write to needs no copy.
     copy_state: bool = True  # A module may update its buffers on a path that was not seen.
     parameters_require_grad: bool = True  # Even when JAX asks for no derivative.
 
-    # What it closes over.
+    # The closure.
     take_turns: bool = True  # Calls must not overlap.
-    # They did overlap until the closure changed, so they may be waiting for each other.
+    # Calls did overlap until the closure changed, so some may be waiting for each other.
     has_overlapped: bool = False
-    closed_over: tuple[Tensor, ...] = ()  # These need replicas on other devices.
-    written_closed_over: tuple[Tensor, ...] = ()  # Their replicas must be copied home.
-    carries_state: bool = False  # To run it once more could change what later calls return.
+    closed_over: tuple[Tensor, ...] = ()  # Tensors that need replicas on other devices.
+    written_closed_over: tuple[Tensor, ...] = ()  # Tensors whose replicas must be copied home.
+    carries_state: bool = False  # One more run could change what later calls return.
     remembers: bool = False  # One call may read a tensor that an earlier one left.
-    place_new_tensors: bool = True  # It may make tensors without naming a device.
+    place_new_tensors: bool = True  # The function may make tensors without naming a device.
 
     # Random numbers.
     may_draw: bool = True
-    may_run_extensions: bool = True  # Their code may draw from a GPU's global generator unseen.
-    needs_key: bool = False  # It is known to draw, so a derivative cannot do without `rng=`.
-    seed_global_generator: bool = False  # Seed that one for the call, in place of a private one.
-    shared_generators: tuple[Generator, ...] = ()  # Draws from these follow the key too.
+    may_run_extensions: bool = True  # Extensions may draw from a GPU's global generator unseen.
+    needs_key: bool = False  # The function is known to draw, so a derivative needs `rng=`.
+    seed_global_generator: bool = False  # The key seeds torch's generator, not a private one.
+    shared_generators: tuple[Generator, ...] = ()  # Closed-over generators, which follow the key.
 
     # Autograd.
     no_grad: bool = False  # A plain call would otherwise build a graph that nothing uses.
     keep_graph: bool = True  # The graph of a forward call can be kept for the backward call.
-    graph_serves_any_order: bool = False  # That graph can go backward more than once.
+    graph_serves_any_order: bool = False  # The kept graph can go backward more than once.
     check_constant_backward: bool = False  # A hand-written backward may compute outside torch.
     compiled: bool = False  # torch cannot compose compiled code with everything.
-    uses_cuda_graphs: bool = False  # They allow neither a key nor XLA's threads.
-    has_attention: bool = False  # Its CPU kernel has no rule for `torch.vmap`.
+    uses_cuda_graphs: bool = False  # torch.compile's graphs allow neither a key nor several GPUs.
+    has_attention: bool = False  # Attention's CPU kernel has no rule for `torch.vmap`.
 
     # Each of these is None, or the reason why `vmap` needs a call for each row.
     loop_always: str | None = None
