@@ -135,15 +135,17 @@ class Call {
   bool ClosureIsUnchanged() const { return watch::Unchanged(Path(kProbes), Path(kReadings)); }
 
   void Run() {
-    bool needs_runner = !path_ || !ClosureIsUnchanged();
-    if (!needs_runner && !Attempt([&] { TakeFastPath(); })) {
+    if (path_ && !ClosureIsUnchanged()) path_.reset();
+    while (!Attempt([&] { path_ ? TakeFastPath() : void(runner_.attr("run")(PythonFrame())); })) {
+      bool is_cured = false;
       Attempt([&] {
-        needs_runner = runner_.attr("cure")(PythonFrame(), Path(kFunction), error_).is(Py_True);
+        nb::handle function = path_ ? Path(kFunction) : nb::handle(Py_None);
+        is_cured = runner_.attr("cure")(PythonFrame(), function, error_).is(Py_True);
       });
+      if (!is_cured) return;
+      path_.reset();
+      error_.reset();  // An error's frames hold the tensors of the attempt that failed.
     }
-    if (!needs_runner) return;
-    error_.reset();  // An error's frames hold the tensors of the attempt that failed.
-    Attempt([&] { runner_.attr("run")(PythonFrame()); });
   }
 
   void TakeFastPath() {

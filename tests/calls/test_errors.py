@@ -1,5 +1,6 @@
 """What the user sees when the function, its result or an option is wrong."""
 
+import collections
 import queue
 import threading
 import warnings
@@ -82,6 +83,16 @@ def test_a_python_value_that_depends_on_the_data_is_not_frozen():
     assert f(GOOD)[1] == "up"
     with pytest.raises(XLA_ERRORS, match=r"result\[1\] is 'down'"):
         jax.block_until_ready(f(BAD))
+
+
+def test_named_tuples_are_matched_by_name():
+    first, swapped, other = (collections.namedtuple("Pair", f) for f in ("a b", "b a", "c d"))
+    f = torch2jax(lambda x: (first if x[0] > 0 else swapped)(a=x, b=-x))
+    close([f(GOOD).a, f(BAD).a], [GOOD, BAD])
+    f = torch2jax(lambda x: (first if x[0] > 0 else other)(x, -x))
+    f(GOOD)
+    with pytest.raises(XLA_ERRORS, match="structure of a result"):
+        f(BAD)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`rng=`."""
 
+import contextlib
 import cProfile
 import threading
 import warnings
@@ -12,9 +13,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from support import XLA_ERRORS, close, normal
+from support import XLA_ERRORS, close, normal, run_python
 
 from torch2jax import torch2jax
+from torch2jax.errors import ContractError
 
 KEY, ONES = jax.random.key(7), np.ones(200, np.float32)
 own_generator = torch.Generator()
@@ -199,3 +201,63 @@ def test_a_profiler_keeps_running_after_a_trial():
         torch2jax(forked)(jnp.ones(2), rng=jax.random.key(0))
         afterwards()
     assert any(entry.code is afterwards.__code__ for entry in profile.getstats())
+
+
+def checkpointed_dropout(x):
+    return torch.utils.checkpoint.checkpoint(torch.nn.Dropout(0.5), x, use_reentrant=False)
+
+
+RARE_CHECKPOINTS = {
+    "if it requires a gradient": lambda x: x.requires_grad,
+    "if it has a history": lambda x: x.grad_fn is not None,
+    "for some keys": lambda x: torch.rand(()) < 0.3,
+    "for some data": lambda x: x[0] > 4,
+}
+
+
+@pytest.mark.parametrize("name", RARE_CHECKPOINTS)
+@pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.filterwarnings("ignore::torch2jax.errors.PerformanceWarning")
+def test_a_checkpoint_on_a_path_that_the_trial_missed_repeats_its_draws(name, is_mapped):
+    def fn(x):
+        y = checkpointed_dropout(x) if RARE_CHECKPOINTS[name](x) else x
+        return torch.nn.functional.dropout(y).sum()
+
+    f, keys = torch2jax(fn), jax.random.split(jax.random.key(0), 8)
+    rows = jnp.arange(8.0)[:, None] * jnp.ones(64)
+    step = jax.jit(jax.value_and_grad(lambda x, key: f(x, rng=key)))
+    over_rows = jax.vmap(step) if is_mapped else lambda *xs: jax.lax.map(lambda x: step(*x), xs)
+    values, gradients = over_rows(rows, keys)
+    close(values, (gradients * rows).sum(1))  # `fn` is linear.
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_a_seed_on_a_path_that_the_trial_missed_is_followed():
+    script = """
+import jax, numpy as np, torch
+from torch2jax import torch2jax
+
+def fn(x):
+    if x[0] > 50:
+        torch.manual_seed(3)
+    return torch.rand(2) + 0 * x
+
+f, x = torch2jax(fn), np.ones(2, np.float32)
+f(x, rng=jax.random.key(0))
+assert (f(100 * x, rng=jax.random.key(0)) == fn(torch.tensor(100 * x)).numpy()).all()
+"""
+    done = run_python(script, env={"JAX_PLATFORMS": "cpu"})  # A worker of pytest's has threads.
+    assert done.returncode == 0, done.stderr
+
+
+def test_such_a_checkpoint_is_an_error_once_if_the_call_cannot_be_repeated():
+    f = torch2jax(lambda x: checkpointed_dropout(x) if x[0] > 4 else x, has_side_effect=True)
+    ones, key = jnp.ones(64), jax.random.key(0)
+    f(ones, rng=key)
+    with pytest.raises(ContractError, match="checkpoint, on a path"):
+        f(5 * ones, rng=key)
+    with contextlib.suppress(*XLA_ERRORS):
+        jax.effects_barrier()
+    y, pullback = jax.vjp(lambda x: f(x, rng=key), 5 * ones)
+    close(pullback(5 * ones)[0], y)

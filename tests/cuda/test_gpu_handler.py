@@ -39,7 +39,7 @@ def test_a_call_runs_within_the_scope_of_xlas_stream(handler, log):
         raise ArithmeticError("no good")
 
     settle = lambda frame, error: f"settled: {error}"
-    runner = types.SimpleNamespace(run=run, settle=settle, fast_paths={})
+    runner = types.SimpleNamespace(run=run, cure=lambda *_: False, settle=settle, fast_paths={})
     _core.add_target("made by hand", runner)
     try:
         with pytest.raises(ffi_frame.HandlerError, match=r"^settled: no good$"):

@@ -434,3 +434,104 @@ def test_a_fused_function_follows_a_long_table_under_a_computed_name(rows):
     close(f(X), X)
     table[-1][-1] = 2.0
     close(f(X), 2 * X)
+
+
+class Metered(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.options, self.meter = {"scale": 2.0, "steps": 0}, np.zeros(4)
+        self.data, self.items = collections.deque(maxlen=4), set()
+
+    def forward(self, x):
+        return (x * self.options["scale"]).sum()
+
+    def count(self):
+        self.options["steps"] += 1
+        self.meter[0] += 1
+        self.data.append(torch.rand(2))
+        self.items.add(self.options["steps"])
+
+
+@pytest.mark.parametrize("fuse", [False, "strict"])
+def test_what_a_thread_counts_beside_a_modules_settings_changes_no_program(busy_thread, fuse):
+    def lowered():
+        return jax.jit(jax.grad(torch2jax(net, fuse=fuse))).lower(X).as_text()
+
+    net = Metered()
+    alone = lowered()
+    busy_thread(net.count)
+    time.sleep(0.01)
+    assert lowered() == alone
+    close(jax.grad(torch2jax(net, fuse=fuse))(X), np.full(2, 2.0))
+
+
+def test_a_fused_function_is_compiled_again_only_for_an_array_that_it_reads():
+    net = Metered()
+    net.gain = np.ones(2, np.float32)
+    f = torch2jax(lambda x: net(x * torch.tensor(getattr(net, "ga" + "in"))), fuse="strict")
+    for _ in range(10):  # To fuse it anew each time would end in a warning.
+        net.meter[0] += 1
+        close(f(X), 8.0)
+    net.gain[1] = 2.0
+    close(f(X), 14.0)
+
+
+def test_a_dataset_under_a_common_name_or_in_a_config_is_not_read(monkeypatch):
+    net, read, original = Metered(), [], holders.read
+    net.data = net.options["corpus"] = [{"ids": [i]} for i in range(10_000)]
+    monkeypatch.setattr(holders, "read", lambda value: read.append(1) or original(value))
+    close(jax.jit(torch2jax(net))(X), 8.0)
+    assert len(read) < 1000
+
+
+def test_state_inside_a_long_list_under_a_computed_key_is_found():
+    tables = {"n2": [[0] for _ in range(300)]}
+
+    def fn(x):
+        tables[f"n{len(x)}"][299][0] += 1
+        return x
+
+    with pytest.warns(StateWarning, match="from call to call"):
+        jax.eval_shape(torch2jax(fn), X)
+    assert tables["n2"][299] == [0]
+
+
+def seeding_on_request(busy_thread):
+    """A function that waits while another thread seeds torch, as a dataset may for each item."""
+    requests, seeds = queue.Queue(), itertools.count(100)
+
+    def seed():
+        if not requests.empty():
+            torch.manual_seed(requests.get() or next(seeds))
+            requests.task_done()
+
+    busy_thread(seed)
+    return lambda: requests.put(None) or requests.join()
+
+
+def test_another_threads_seed_changes_no_keyed_draw(busy_thread):
+    key, ones, wait = jax.random.key(0), np.ones(64, np.float32), lambda: None
+    f = torch2jax(lambda x: wait() or torch.nn.functional.dropout(x))
+    expected, wait = f(ones, rng=key), seeding_on_request(busy_thread)
+    close([f(ones, rng=key) for _ in range(4)], [expected] * 4)
+
+
+def test_another_threads_seed_is_neither_undone_nor_taken_for_the_functions(busy_thread):
+    wait = seeding_on_request(busy_thread)
+    torch.rand(1)
+    with pytest.warns(RandomnessWarning, match="without rng="):
+        jax.eval_shape(torch2jax(lambda x: wait() or x * torch.rand(2)), X)
+    assert 100 <= torch.initial_seed() < 200
+
+
+def test_its_own_seed_is_undone_beside_another_thread(busy_thread):
+    def fn(x):
+        torch.manual_seed(7)
+        return x * torch.rand(2)
+
+    busy_thread(lambda: None)
+    torch.rand(1)
+    before, f = torch.get_rng_state(), torch2jax(fn)
+    jax.eval_shape(f, X)
+    assert torch.equal(torch.get_rng_state(), before)
+    close(f(X), fn(torch.tensor(X)))

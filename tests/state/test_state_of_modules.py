@@ -11,7 +11,7 @@ import torch
 from support import close, tensor
 from torch import nn
 
-from torch2jax import wrap_module
+from torch2jax import torch2jax, wrap_module
 from torch2jax.errors import ContractError, DerivativeWarning, StateWarning
 
 pytestmark = pytest.mark.filterwarnings("error::torch2jax.errors.StateWarning")
@@ -280,3 +280,21 @@ def test_a_buffer_that_the_backward_pass_writes(run):
     gradient = run(jax.grad(lambda params: apply(params, state, X)[0].sum()))
     with pytest.warns(StateWarning, match=r"writes to state\['largest'\] in its backward pass"):
         jax.block_until_ready(gradient(params))
+
+
+@pytest.mark.parametrize("fuse", [False, "strict"])
+def test_a_set_is_iterated_in_torchs_order(fuse):
+    class Pick(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.active = set(range(34))
+            self.active -= set(range(29))
+
+        def forward(self, x):
+            return x[list(self.active)]
+
+    net, x = Pick(), np.arange(40, dtype=np.float32)
+    assert list(set(list(net.active))) != list(net.active)
+    apply, params, state = wrap_module(net, fuse=fuse)
+    for f in (torch2jax(net, fuse=fuse), lambda x: apply(params, state, x)[0]):
+        close([f(x), f(x)], [net(tensor(x))] * 2)

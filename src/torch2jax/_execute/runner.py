@@ -18,10 +18,11 @@ from .._base.dtypes import is_inexact, narrowed
 from .._devices import routing, streams
 from .._modes import locks
 from .._modes.direct_outputs import DirectOutputs, beside_buffers
+from .._modes.randomness import NeedsGlobalGenerator
 from .._observe.learned import learned
 from .._program.task import Task
 from ..errors import ContractError
-from . import borrowed, failures, interrupts, log
+from . import borrowed, failures, interrupts, log, retry
 from .autograd import tapes
 from .autograd.tapes import Queue
 from .gpu.graphs import graphs_for
@@ -147,9 +148,13 @@ class Runner:
             self.fast_paths[queue.ordinal, queue.stream] = path
 
     def cure(self, frame: _core.Frame, function: Any, error: BaseException) -> bool:
-        """`function`, of a fast path, has raised. Returns whether to serve the call by `run`."""
-        plan = self._plans[_queue_of(frame)]
-        return function != plan.run and plan.cure(error)  # `plan.run` has tried that itself.
+        """Returns whether to serve a failed call again. `function` is its fast path's, or None."""
+        if isinstance(error, NeedsGlobalGenerator):  # That takes another plan, and the lock.
+            self._learned.use_global_generator()
+            return retry.may_repeat(self.task.signature, bool(self.task.aliases))
+        plan = self._plans.get(_queue_of(frame))
+        # `plan.run`, which the runner calls too, has tried its own cures.
+        return plan is not None and function not in (None, plan.run) and plan.cure(error)
 
     def store_result(self, frame: _core.Frame, inputs: tuple[Tensor, ...], result: Any) -> None:
         """Like `store`, for what the user's function itself has returned."""

@@ -126,7 +126,12 @@ class Plan:
             return False
 
     def _values_changed(self) -> bool:
-        return any(array.tobytes() != before for array, before in self._arrays) or any(
+        if any(array.tobytes() != before for array, before in self._arrays):
+            now = [(array, array.tobytes()) for array, _ in self._arrays]
+            if not self._traces_alike():  # No trace may have read the array, as for a meter.
+                return True
+            self._arrays = now
+        return any(
             not constant.has_same_type or constant.array() is not array
             for constant, array in self._baked.items()
         )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _core
 from .._base.side_table import SideTable
 from .._base.warn import warn_once
 from .._compat import interception, stack_frames, thread_state, torch_api
@@ -34,6 +35,10 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+class NeedsGlobalGenerator(ContractError):
+    """A call has taken a path on which a private generator would give the wrong numbers."""
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -61,8 +66,16 @@ class CallGenerators:
     """The random numbers of one run. Inside `with` this object, the thread's draws come from it."""
 
     def __init__(
-        self, inputs: Inputs, policy: Policy, seed: Tensor | None, differentiating: bool
+        self,
+        inputs: Inputs,
+        policy: Policy,
+        seed: Tensor | None,
+        differentiating: bool,
+        caller: int | None = None,
     ) -> None:
+        """`caller` is the id of the calling frame, if the run may take a path that is new."""
+        self._caller = caller
+        self._global_seed = None if caller is None else torch.default_generator.initial_seed()
         self._inputs, self._policy = inputs, policy
         self._seed: Tensor | list[int] | None = seed  # Its words become a list once they are read.
         self._differentiating = differentiating
@@ -95,15 +108,27 @@ class CallGenerators:
                 raise function.missing_key(needed_by="its derivative")
             warn_unseeded(function)
             return None
-        unexpected = not (policy.observe or policy.needs_key)
-        if unexpected and "checkpoint" in stack_frames.enclosing_features():
-            raise ContractError(
-                f"{function.name} drew random numbers inside torch.utils.checkpoint on a path that "
-                "its first run did not take, so they cannot be repeated. Use jax.checkpoint."
-            )
+        if self._caller is not None:
+            self._check_new_path()
         if (own := self._generators.get(device)) is None:
             own = self._generators[device] = gpu_generators.seeded(device, self._words(), b"")
         return own
+
+    def _check_new_path(self) -> None:
+        """A checkpoint rewinds the global generator to repeat a draw, and a seed sets it too."""
+        is_reseeded = torch.default_generator.initial_seed() != self._global_seed
+        # Beside another thread or call, the new seed may not be this function's.
+        if is_reseeded and len(thread_state.users_threads()) == _core.active_calls() == 1:
+            what = "after it had seeded torch"
+        elif "checkpoint" in stack_frames.enclosing_features(self._caller):
+            what = "inside torch.utils.checkpoint"
+        else:
+            return
+        raise NeedsGlobalGenerator(
+            f"{self._inputs.function.name} drew random numbers {what}, on a path that its first "
+            "run did not take. It has side effects, so the call could not be made again with "
+            "torch's own generator. Pass examples that take that path."
+        )
 
     def __enter__(self) -> None:
         self._outer, self._kernels = _thread.draws, interceptor.active()
@@ -112,7 +137,7 @@ class CallGenerators:
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         self._kernels.__exit__(kind, *error)
-        _thread.draws = self._outer
+        _thread.draws, self._caller = self._outer, None
         if self._differentiating and kind is None:
             self._differentiating = False  # A draw in a backward pass is made once.
             if isinstance(self._seed, Tensor):  # The graph must not hold XLA's buffer.

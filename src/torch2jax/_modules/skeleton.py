@@ -19,7 +19,7 @@ from .._base.trees import Attribute
 from .._compat import torch_api
 from .._observe import holders
 from .._observe.changes import Holder
-from .._observe.structural_copy import can_copy, structural_copy
+from .._observe.structural_copy import can_copy, loses_order, structural_copy
 
 TORCH_ATTRIBUTES = frozenset(vars(Module()))
 _CAN_HAVE_SLOTS = (Module, dict, list, types.CellType)
@@ -147,6 +147,7 @@ def _unshared_containers(root: Module) -> set[int]:
         if key in TORCH_ATTRIBUTES
         or (
             len(attributes[key]) <= 1000
+            and not loses_order(attributes[key])
             and sys.getrefcount(attributes[key]) == sys.getrefcount(lone[0])
         )
     }

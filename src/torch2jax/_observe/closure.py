@@ -31,6 +31,8 @@ _BY_COMPUTED_NAME = {"getattr", "attrgetter", "vars", "__dict__", "__getattribut
 # Python calls special methods without any code naming them. These never run during a call.
 _UNCALLED = {"__init__", "__new__", "__init_subclass__", "__repr__", "__str__", "__reduce__"}
 
+Entry = tuple[Any, Any, Any]  # An object, the holder that has it, and its key there.
+
 
 class ClosureScan:
     """The objects that `roots` lead to, in an order that is the same in every process.
@@ -53,7 +55,7 @@ class ClosureScan:
 
     def __init__(self, roots: dict[str, Any], data_only: bool, is_thorough: bool) -> None:
         """The keys of `roots` are their labels."""
-        self.roots, self.data_only = roots, data_only
+        self.roots, self.data_only, self._is_thorough = roots, data_only, is_thorough
         self.holders: dict[int, Holder] = {}  # By the id of each object.
         self.names: set[str] = set()  # The globals and attributes that reachable code mentions.
         self.strings: set[str] = set()  # The string constants in that code.
@@ -63,12 +65,15 @@ class ClosureScan:
         self._variables: dict[tuple[int, str], Global] = {}
         self._array_bytes = 0
         self._pending: collections.deque[Holder] = collections.deque()
-        self._awaiting_name: dict[str, list[tuple[Holder, Any]]] = collections.defaultdict(list)
+        self._awaiting_name: dict[str, list[Entry]] = collections.defaultdict(list)
         self._passed_modules: list[Holder] = []  # Python modules that are held like any data.
-        self._unnamed: list[tuple[Any, Holder | None, Any]] = []
+        self._unnamed: list[Entry] = []
         self._is_named, self.covers_unnamed = True, False
         with torch_api.without_function_modes():
             self._visit_all([(root, None, label) for label, root in roots.items()])
+            # A dict of which the code spells out no key is a table, and any key may be used.
+            items = (e for e in itertools.chain(*self._awaiting_name.values()) if type(e[2]) is str)
+            self._visit_all([item for item in items if not self._is_other_field(*item[1:])])
             self.named, self._is_named = list(self.holders.values()), False
             self.covers_unnamed = is_thorough and not self.names.isdisjoint(_BY_COMPUTED_NAME)
             while self._unnamed:
@@ -93,18 +98,18 @@ class ClosureScan:
         return next((h.label() for h in self.tensors_in([tensor])), "a tensor that it closes over")
 
     def mentions(self, holder: Holder, key: Any) -> bool:
-        """Whether the code appears to use this entry of the object.
-
-        A dict of which the code spells out some key is a record, whose keys count as attributes do.
-        """
+        """Whether the code appears to use this entry. torch may use any entry of a module."""
         if type(key) is Attribute:
             return key in self.names or not _goes_by_name(type(holder.value))
-        is_item = type(key) is str and issubclass(type(holder.value), dict)
-        if not is_item or key in self.strings or holder.is_in_module():
-            return True
+        return not self._is_other_field(holder, key) or holder.is_in_module()
+
+    def _is_other_field(self, holder: Holder, key: Any) -> bool:
+        """Whether the code spells out some key of this dict, as of a record, but not this key."""
+        if type(key) is not str or key in self.strings or not issubclass(type(holder.value), dict):
+            return False
         if holder not in self.memo:  # This may be asked for each key of a large dict.
             names = (k for k in holder.contents.keys if type(k) is str)
-            self.memo[holder] = self.strings.isdisjoint(names)
+            self.memo[holder] = not self.strings.isdisjoint(names)
         return self.memo[holder]
 
     def is_used(self, holder: Holder, key: Any) -> bool:
@@ -120,7 +125,10 @@ class ClosureScan:
         return self.is_used(holder, key) and not any(self.is_extra(*entry) for entry in way)
 
     def is_extra(self, holder: Holder | None, key: Any) -> bool:
-        """Whether this attribute of a torch module can be read only under a computed name."""
+        """Whether only a computed name reads this attribute of a torch module, or this item of a
+        dict that the user has put there."""
+        if holder and self._is_other_field(holder, key):
+            return not str(holder.key).startswith("_")  # Such as torch's table of parameters.
         cls = type(holder and holder.value)
         if self.data_only or type(key) is not Attribute or not issubclass(cls, torch.nn.Module):
             return False
@@ -173,7 +181,7 @@ class ClosureScan:
         if parent.named or not parent.is_global:
             self._unnamed.append((value, parent, key))
 
-    def _visit_all(self, entries: Iterable[tuple[Any, Holder | None, Any]]) -> None:
+    def _visit_all(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             self._add(*entry)
         while self._pending:
@@ -223,18 +231,28 @@ class ClosureScan:
                 self._unnamed.append((key, holder, None))
             if type(child) in SCALARS:
                 continue
-            # torch reads a module's own tables, but not a dataset that the user has put there.
-            needs_name = type(key) is Attribute and (
-                by_name or (not key.startswith("_") and _holds_bulk(child))
-            )
-            if needs_name and not self._is_used(key, child):
-                self._awaiting_name[key].append((holder, child))
+            if names := self._names_needed(holder, key, child, by_name):
+                for name in names:
+                    self._awaiting_name[name].append((child, holder, key))
                 if not (issubclass(cls, type) and (_is_method(child) or key.startswith("__"))):
                     self._add_unnamed(child, holder, key)
             elif is_bulk:
                 self._unnamed.append((child, holder, key))
             else:
                 self._add(child, holder, key)
+
+    def _names_needed(self, holder: Holder, key: Any, child: Any, by_name: bool) -> list[str]:
+        """If the entry is unnamed so far, the names of which code must mention one to name it."""
+        if type(key) is str:  # Nothing shows a computed key, and a thorough scan must miss none.
+            may_wait = self._is_named and key not in self.strings and not self._is_thorough
+            return [key] if may_wait and _holds_bulk(child) else []
+        if type(key) is not Attribute or self._is_used(key, child):
+            return []
+        # torch reads a module's own tables, but not a dataset that the user has put there.
+        if by_name or (not key.startswith("_") and _holds_bulk(child)):
+            return [key]
+        is_spare = self.is_extra(holder, key) and self.names.isdisjoint(_BY_COMPUTED_NAME)
+        return [key, *_BY_COMPUTED_NAME] if is_spare else []
 
     def _is_used(self, name: str, value: Any) -> bool:
         special = name.startswith("__") and name not in _UNCALLED and _is_method(value)
@@ -251,7 +269,8 @@ class ClosureScan:
         if is_framework:
             return
         codes = list(code_objects(function))
-        self.strings.update(c for code in codes for c in code.co_consts if type(c) is str)
+        strings = [c for code in codes for c in code.co_consts if type(c) is str]
+        self.strings.update(strings)
         names = sorted({name for code in codes for name in code.co_names})
         for name in names:
             if name in function.__globals__:
@@ -264,9 +283,9 @@ class ClosureScan:
                 self._follow_module(holder, module, names)
         fresh = [name for name in names if name not in self.names]
         self.names.update(fresh)
-        for name in fresh:
-            for owner, child in self._awaiting_name.pop(name, ()):
-                self._add(child, owner, Attribute(name))
+        for name in (*fresh, *strings):
+            for entry in self._awaiting_name.pop(name, ()):
+                self._add(*entry)
         for owner in self._passed_modules:
             self._follow_module(owner, owner.value, fresh)
 
@@ -308,6 +327,8 @@ def code_objects(function: types.FunctionType) -> Iterator[types.CodeType]:
 @functools.cache
 def _names_in_torchs_class(cls: type) -> frozenset[str]:
     """The scan leaves out torch's code. A layer's methods spell each attribute that torch reads."""
+    if cls is torch.nn.Module:  # Its code also spells `data` or `items`, but of other objects.
+        return frozenset(dir(cls()))
     members = list(vars(cls).values())
     codes = (code for f in filter(inspect.isfunction, members) for code in code_objects(f))
     return frozenset(name for code in codes for name in code.co_names)

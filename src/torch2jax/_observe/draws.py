@@ -3,6 +3,9 @@
 With `rng=`, draws go to a private generator. A function that saves the global generator's state in
 order to repeat a draw, as a reversible layer does, would then get other numbers the second time.
 A generator's methods are no operators, so only a profile function sees such calls.
+
+Without a key only seeding matters. The generator's state shows that at no cost, but does not show
+which thread did it. So beside other threads, a trial that finds a new seed is repeated, profiled.
 """
 
 import contextlib
@@ -15,6 +18,7 @@ import torch
 from .._compat import torch_api
 from .._modes import gpu_generators, randomness
 from .profiling import profiled
+from .sandbox import Sandbox
 
 _WRITES = {"manual_seed", "seed", "set_state", "set_offset", "graphsafe_set_state"}
 _READS = {"get_state", "clone_state", "graphsafe_get_state"}
@@ -23,15 +27,20 @@ _READS = {"get_state", "clone_state", "graphsafe_get_state"}
 class Draws:
     """Make one just before the run. In a trial, whatever restores a generator goes on `undo`."""
 
-    def __init__(
-        self, closed_over: list[torch.Generator], undo: contextlib.ExitStack | None
-    ) -> None:
-        self.closed_over = tuple(closed_over)
+    def __init__(self, sandbox: Sandbox, undo: contextlib.ExitStack | None) -> None:
+        self._sandbox = sandbox
+        self.closed_over = closed_over = tuple(sandbox.closure.of_type(torch.Generator))
         self.needs_key = False  # The function draws from a generator that it has not seeded.
         self._has_drawn = self._draws_in_checkpoint = self._was_reseeded = False
         self._calls: dict[int, set[str]] = {}  # The methods that it calls, by a generator's id.
         self._start = torch.default_generator.get_state()
         self._gpus = gpu_generators.SavedGenerators()
+        self._is_profiled = (
+            bool(sandbox.inputs.is_seeded or closed_over)
+            or randomness.just_seeded(self._start)  # The same seed again would change nothing.
+            or sandbox.state_before_seed is not None
+            or not (undo or sandbox.is_alone())  # A real call cannot be repeated.
+        )
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         shared = torch.default_generator, *gpus, *closed_over
         self._shared = set(map(torch_api.generator_id, shared))
@@ -44,14 +53,9 @@ class Draws:
                 undo.callback(generator.set_state, generator.get_state())
 
     @contextlib.contextmanager
-    def watching(self, has_key: bool) -> Iterator[None]:
-        """Goes around the run.
-
-        Without a key, real calls draw from torch's generators, so only seeding matters. The global
-        generator's state shows that, unless it has just been seeded, perhaps with the same number.
-        """
-        is_needed = has_key or self.closed_over or randomness.just_seeded(self._start)
-        with profiled(self._on_event) if is_needed else contextlib.nullcontext():
+    def watching(self) -> Iterator[None]:
+        """Goes around the run."""
+        with profiled(self._on_event) if self._is_profiled else contextlib.nullcontext():
             yield
         self._note_reseeding()
 
@@ -88,10 +92,15 @@ class Draws:
         with torch_api.without_dispatch_modes(), torch_api.without_function_modes():
             state = torch.default_generator.get_state()
             is_fresh = randomness.just_seeded(state) and not torch.equal(state, self._start)
-            self._was_reseeded |= is_fresh or self._gpus.were_reseeded()
+            is_reseeded = is_fresh or self._gpus.were_reseeded()
+        if is_reseeded and self._sandbox.is_alone():
+            self._was_reseeded = True
+        elif is_reseeded and not self._is_profiled:
+            self._sandbox.state_before_seed = self._start
 
     def _restore_global(self) -> None:
         """If the function has not seeded the generator, other threads' draws must stand."""
         self._note_reseeding()
         if self._was_reseeded or self._called(_WRITES, {self._global}):
-            torch.default_generator.set_state(self._start)
+            earlier = self._sandbox.state_before_seed
+            torch.default_generator.set_state(self._start if earlier is None else earlier)

@@ -235,10 +235,13 @@ def write(value: Any, entries: Iterable[tuple[Any, Any]]) -> None:
             _write_entry(value, key, item)
         else:
             items.append(item)
-    for base in SEQUENCES:
+    if issubclass(cls, set):  # To fill it anew could change the order of the items that stay.
+        set.difference_update(value, set.difference(value, items))
+        set.update(value, items)
+    for base in (list, collections.deque):
         if issubclass(cls, base):
             base.clear(value)
-            (set.update if base is set else base.extend)(value, items)
+            base.extend(value, items)
 
 
 def remove(sequence: Any, items: Iterable[Any]) -> None:

@@ -113,7 +113,8 @@ class Learned:
                 self._settings_watch = watch_closure(sandbox, scratch)
         if options.assume_pure:
             seen = dataclasses.replace(seen, **_ASSUMED_PURE)
-        if self._volatile or seen.carried_state:
+        # A trial's arguments require no gradient, unlike those of a call that is differentiated.
+        if self._volatile or seen.carried_state or seen.reads_requires_grad:
             seen = dataclasses.replace(seen, covers_every_path=False)
         contract.check(self._signature.inputs, seen)
         handovers.check_lost_writes(self._function, seen)
@@ -121,6 +122,14 @@ class Learned:
         self._known = [*self._known[1 - _KNOWN_STATES :], state]
         self._enter(*state)
         contract.warn_of_state(self._function, seen, self._transformations)
+
+    def use_global_generator(self) -> None:
+        """A call has shown that the function seeds or rewinds torch's generator on some path."""
+        seen, watch = self.observations, self.watch
+        if seen is not None:
+            seen = dataclasses.replace(seen, draws=True, uses_global_generator=True)
+            self._known = [(policy(seen, self._function.options), seen, watch)]
+            self._enter(*self._known[0])
 
     def note_transformation(self, name: str) -> None:
         """`name` is "trace" for any transformation, "derivative", or "recomputation"."""

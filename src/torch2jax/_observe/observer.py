@@ -75,12 +75,12 @@ class Observer(TorchFunctionMode):
         self._seen.device_type = device.type
         replicas_of[inputs.function].watch(sandbox.closure.of_type(torch.nn.Module))
         self._router = Router(device, replicas_of[inputs.function], self._pause)
-        self._draws = Draws(sandbox.closure.of_type(torch.Generator), self._undo)
+        self._draws = Draws(sandbox, self._undo)
         self._frame = stack_frames.current_frame_id()
         self._modules_unchanged = _watch_modules(sandbox)
         with (
             locks.uncompiled(),
-            self._draws.watching(has_key=inputs.is_seeded),
+            self._draws.watching(),
             _Operators(self),
             self,
             self._router,

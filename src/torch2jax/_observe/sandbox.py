@@ -3,8 +3,8 @@
 The function runs on a structural copy of its closure. Whatever differs between the copy and the
 original afterwards is the function's own doing.
 
-Classes, Python modules and tensors cannot be copied, nor can what they lead to, such as a global
-that a method uses. Those objects are *shared*, and the function's changes to them are put back.
+Classes, Python modules, tensors and sets cannot be copied, nor can what they lead to, such as a
+global that a method uses. Those objects are *shared*, and the function's changes are put back.
 Python does not say which thread made a change. So while other threads exist, the program decides:
 
 - An entry that now holds one of the run's tensors is the function's.
@@ -65,6 +65,8 @@ class Sandbox:
         # second run may take back the change that the first has made, as when it flips a flag.
         self.unexplained: dict[Place, Change] = {}
         self.doubts: dict[Place, Change] = {}
+        # The global generator's state from before a run in which some thread seeded it.
+        self.state_before_seed: Tensor | None = None
         self._view: PrivateView | None = None  # Of the entries that are in doubt.
         self._copies: dict[int, Any] = {}  # By the id of each original.
         self._originals: dict[int, Holder] = {}  # By the id of each copy.
@@ -228,7 +230,7 @@ class Sandbox:
         may_be_own: dict[Place, bool] = {}  # All the new items of a long list are at one place.
         own += self._view.changes() if self._view else ()
         settled = {change.place for change in own}
-        is_alone = self._is_alone()
+        is_alone = self.is_alone()
         for change in self.closure.changes():
             holder = change.holder
             if self.is_reset(holder):
@@ -246,8 +248,8 @@ class Sandbox:
                 (doubtful if may_be_own[change.place] else others).append(change)
         return own, doubtful, others
 
-    def _is_alone(self) -> bool:
-        """A real call counts itself among XLA's calls."""
+    def is_alone(self) -> bool:
+        """Whether no other thread or call can have run. A real call counts itself as a call."""
         return self._threads[0] == int(not self.is_trial) and self._threads == _threads()
 
     def _holds_own_tensor(self, value: Any) -> bool:
@@ -281,7 +283,7 @@ class Sandbox:
         """A sequence is undone as a whole, which would lose what another thread has put in it. So
         if it has more new items than the function accounts for, only the run's tensors go."""
         is_sequence = issubclass(type(holder.value), holders.SEQUENCES)
-        if not (is_sequence and self.is_shared(holder)) or self._is_alone():
+        if not (is_sequence and self.is_shared(holder)) or self.is_alone():
             return False
         added = holder.added_in(holders.read(holder.value))
         repeated = self._view.added_to(holder) if self._view else []

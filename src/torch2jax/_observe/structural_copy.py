@@ -68,6 +68,11 @@ def can_copy(value: Any) -> bool:
     return cls in (*_IMMUTABLE, types.FunctionType, Global) or mutable_base(cls) is not None
 
 
+def loses_order(value: Any) -> bool:
+    """A set's order follows from its history, so a loop over a copy could give other results."""
+    return issubclass(type(value), set | frozenset) and len(holders.read(value).values) > 1
+
+
 def mutable_base(cls: type) -> Any:
     """The built-in class that makes an empty instance of `cls`, for a copy to fill. Or None."""
     if cls in holders.HOST_GENERATORS:
@@ -90,7 +95,8 @@ def copyable(closure: ClosureScan) -> list[Holder]:
     If one route to an object were copied and another were not, the function would see two objects.
     """
     found, shared = closure.holders, set[int]()
-    pending = [*closure.exposed, *(i for i, holder in found.items() if not can_copy(holder.value))]
+    fixed = (i for i, h in found.items() if not can_copy(h.value) or loses_order(h.value))
+    pending = [*closure.exposed, *fixed]
     for table in closure.holders_of(dict):  # A table by `id(...)` would not know the copy.
         pending += [key for key in table.contents.keys if type(key) is int]
     while pending:

@@ -116,7 +116,10 @@ class Attempt:
             return any(observer.tensors.is_derived(tensor) for observer in observers)
 
         with clean_thread(), streams.selected(device):
+            had_doubt = sandbox.state_before_seed is not None
             returned, seen = sandbox.trial(run, is_derived, self.on_copy)
+            if sandbox.state_before_seed is not None and not had_doubt:  # See `draws.py`.
+                returned, seen = sandbox.trial(run, is_derived, self.on_copy)
         return returned, dataclasses.replace(seen, not_undone=sandbox.not_undone)
 
     def _arguments(self, fakes: Any, rows: int | None) -> tuple[list[Tensor], set[int]]:

@@ -67,7 +67,9 @@ def _pairs(structure: Structure, value: Any, every_object: bool) -> Iterable[Any
     if parts is None or not isinstance(structure, Branch):
         return None
     (node, children), wanted = parts, structure.node
-    by_position = issubclass(node.cls, (tuple, list)) and issubclass(wanted.cls, (tuple, list))
+    # Any two sequences match by position, unless both have names for their items.
+    are_sequences = issubclass(node.cls, (tuple, list)) and issubclass(wanted.cls, (tuple, list))
+    by_position = are_sequences and range in (type(node.keys), type(wanted.keys))
     if not by_position and node.keys != wanted.keys:
         by_key = dict(zip(node.keys, children, strict=True))
         children = [by_key[key] for key in wanted.keys if key in by_key]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._base.dtypes import is_inexact
-from ..._compat import torch_api
+from ..._compat import stack_frames, torch_api
 from ..._devices import routing
 from ..._modes import higher_order, locks, randomness
 from ..._observe.learned import learned
@@ -42,6 +42,8 @@ class CallStep:
         if context.passes:
             may_draw = may_draw or policy.may_run_extensions or context.device.type != "cpu"
         self._has_generators = may_draw and not context.traced
+        # Even a function with one path may take another under autograd than in its trial run.
+        self._may_take_new_path = True
         self._buffers = late_writes.buffers_of[signature]
         self._watches_buffers = bool(context.passes and self._buffers.indices)
         self._is_one_tensor = signature.result_structure is None and not signature.scalars
@@ -75,10 +77,13 @@ class CallStep:
             if result is REPEAT:
                 return self.run(operands, writable, leading)
         elif self._has_generators:
-            is_differentiated = self._context.passes > 0
-            draws = randomness.CallGenerators(self._inputs, self._policy, seed, is_differentiated)
+            caller = stack_frames.current_frame_id() if self._may_take_new_path else None
+            draws = randomness.CallGenerators(
+                self._inputs, self._policy, seed, self._context.passes > 0, caller
+            )
             with draws.active(self._context.device):
                 result = self._call(*arguments)
+            self._may_take_new_path = not self._policy.has_one_path
         else:
             result = self._call(*arguments)
         if self._watches_buffers:
