@@ -16,7 +16,7 @@ import torch.utils.checkpoint
 from support import XLA_ERRORS, close, normal, run_python
 
 from torch2jax import torch2jax
-from torch2jax.errors import ContractError
+from torch2jax.errors import RandomnessWarning
 
 KEY, ONES = jax.random.key(7), np.ones(200, np.float32)
 own_generator = torch.Generator()
@@ -251,13 +251,38 @@ assert (f(100 * x, rng=jax.random.key(0)) == fn(torch.tensor(100 * x)).numpy()).
     assert done.returncode == 0, done.stderr
 
 
-def test_such_a_checkpoint_is_an_error_once_if_the_call_cannot_be_repeated():
+def test_such_a_checkpoint_stops_a_gradient_once_if_the_call_cannot_be_repeated():
     f = torch2jax(lambda x: checkpointed_dropout(x) if x[0] > 4 else x, has_side_effect=True)
     ones, key = jnp.ones(64), jax.random.key(0)
     f(ones, rng=key)
-    with pytest.raises(ContractError, match="checkpoint, on a path"):
-        f(5 * ones, rng=key)
+    assert set(f(5 * ones, rng=key).tolist()) == {0, 10}  # Without a backward pass, all is well.
+    with pytest.raises(XLA_ERRORS, match="checkpoint, on a path"):
+        jax.vjp(lambda x: f(x, rng=key), 5 * ones)
     with contextlib.suppress(*XLA_ERRORS):
         jax.effects_barrier()
     y, pullback = jax.vjp(lambda x: f(x, rng=key), 5 * ones)
     close(pullback(5 * ones)[0], y)
+
+
+def test_a_function_cannot_catch_the_stop_at_such_a_checkpoint():
+    def fn(x):
+        try:
+            return checkpointed_dropout(x) if x[0] > 4 else x
+        except ValueError:
+            return x * 7
+
+    f = torch2jax(fn)
+    f(ONES, rng=KEY)
+    assert set(f(5 * ONES, rng=KEY).tolist()) == {0, 10}
+
+
+@pytest.mark.host
+def test_such_a_checkpoint_warns_if_it_changes_a_keys_numbers():
+    def fn(x):
+        y = x * torch.rand(x.shape, generator=own_generator)
+        return checkpointed_dropout(y) if x[0] > 4 else y
+
+    f = torch2jax(fn)
+    f(ONES, rng=KEY)
+    with pytest.warns(RandomnessWarning, match="other numbers than it gave before"):
+        f(5 * ONES, rng=KEY)

@@ -535,3 +535,12 @@ def test_its_own_seed_is_undone_beside_another_thread(busy_thread):
     jax.eval_shape(f, X)
     assert torch.equal(torch.get_rng_state(), before)
     close(f(X), fn(torch.tensor(X)))
+
+
+def test_a_fused_function_follows_a_set_that_keeps_its_size():
+    active = {1, 10}
+    f = torch2jax(lambda x: x * sum(active), fuse="strict")
+    for old, new in ((10, 100), (100, 1000), (1000, 10)):
+        close(f(X), X * sum(active))
+        active.symmetric_difference_update({old, new})
+        close(f(X), X * sum(active))

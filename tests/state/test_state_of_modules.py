@@ -298,3 +298,23 @@ def test_a_set_is_iterated_in_torchs_order(fuse):
     apply, params, state = wrap_module(net, fuse=fuse)
     for f in (torch2jax(net, fuse=fuse), lambda x: apply(params, state, x)[0]):
         close([f(x), f(x)], [net(tensor(x))] * 2)
+
+
+@pytest.mark.parametrize("fuse", [False, "strict"])
+def test_a_buffer_that_is_written_only_for_a_gradient(fuse):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.ones(()))
+
+        def forward(self, x):
+            if x.requires_grad:
+                self.count.add_(1)
+            return (x * self.count.clone()).sum()
+
+    net = Counting()
+    apply, params, state = wrap_module(net, fuse=fuse)
+    close(apply(params, state, X)[0], net(tensor(X)))
+    for _ in range(3):
+        (value, state), _ = jax.value_and_grad(apply, 2, has_aux=True)(params, state, X)
+        close([value, state["count"]], [net(tensor(X, grad=True)), net.count])

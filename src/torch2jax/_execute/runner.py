@@ -150,7 +150,7 @@ class Runner:
     def cure(self, frame: _core.Frame, function: Any, error: BaseException) -> bool:
         """Returns whether to serve a failed call again. `function` is its fast path's, or None."""
         if isinstance(error, NeedsGlobalGenerator):  # That takes another plan, and the lock.
-            self._learned.use_global_generator()
+            self._learned.use_global_generator(frame.on_cpu)
             return retry.may_repeat(self.task.signature, bool(self.task.aliases))
         plan = self._plans.get(_queue_of(frame))
         # `plan.run`, which the runner calls too, has tried its own cures.

@@ -65,6 +65,8 @@ def warn_unseeded(function: Function) -> None:
 class CallGenerators:
     """The random numbers of one run. Inside `with` this object, the thread's draws come from it."""
 
+    _refusal: str | None = None  # Why this run's results must not be used.
+
     def __init__(
         self,
         inputs: Inputs,
@@ -124,11 +126,12 @@ class CallGenerators:
             what = "inside torch.utils.checkpoint"
         else:
             return
-        raise NeedsGlobalGenerator(
+        self._refusal = (
             f"{self._inputs.function.name} drew random numbers {what}, on a path that its first "
             "run did not take. It has side effects, so the call could not be made again with "
             "torch's own generator. Pass examples that take that path."
         )
+        raise NeedsGlobalGenerator(self._refusal)
 
     def __enter__(self) -> None:
         self._outer, self._kernels = _thread.draws, interceptor.active()
@@ -138,6 +141,8 @@ class CallGenerators:
     def __exit__(self, kind: Any, *error: Any) -> None:
         self._kernels.__exit__(kind, *error)
         _thread.draws, self._caller = self._outer, None
+        if self._refusal and (kind is None or issubclass(kind, Exception)):
+            raise NeedsGlobalGenerator(self._refusal)  # The function may have caught the first.
         if self._differentiating and kind is None:
             self._differentiating = False  # A draw in a backward pass is made once.
             if isinstance(self._seed, Tensor):  # The graph must not hold XLA's buffer.

@@ -17,6 +17,9 @@ _MESSAGES = {
     "host": "{name} draws random numbers from {label}, which rng= does not seed. JAX may merge or "
     "repeat calls, so a value and its gradient can come from different draws. Draw with torch and "
     "pass rng=, or draw outside and pass the result in.",
+    "other numbers": "{name} has taken a path that needs {label}, as a checkpoint does. From now "
+    "on a key may give other numbers than it gave before, even to a backward pass that is still to "
+    "come. Pass examples that take that path.",
     "argument": "{name} changes its argument {label}, but it works on a copy, so the caller never "
     "sees the change. Return the new value, or change a clone.",
     "trial": "{label} changed during the trial run that found {name}'s result shapes, and could "
@@ -52,7 +55,11 @@ _MESSAGES = {
     "The function runs later, so it will see the new value. If it reads that value, pass it as an "
     "argument instead, or use wrap_module for a module's weights.",
 }
-_CATEGORIES = {"host": RandomnessWarning, "kept tensors": DerivativeWarning}
+_CATEGORIES = {
+    "host": RandomnessWarning,
+    "other numbers": RandomnessWarning,
+    "kept tensors": DerivativeWarning,
+}
 
 
 def warn(function: Function, topic: str, label: str | None) -> None:

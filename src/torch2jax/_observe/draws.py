@@ -42,8 +42,8 @@ class Draws:
             or not (undo or sandbox.is_alone())  # A real call cannot be repeated.
         )
         gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        shared = torch.default_generator, *gpus, *closed_over
-        self._shared = set(map(torch_api.generator_id, shared))
+        self._defaults = set(map(torch_api.generator_id, (torch.default_generator, *gpus)))
+        self._shared = self._defaults | set(map(torch_api.generator_id, closed_over))
         self._global = torch_api.generator_id(torch.default_generator)
         if undo:
             undo.callback(self._gpus.restore, keep_draws=True)
@@ -61,12 +61,12 @@ class Draws:
 
     def note(self, passed: Any, in_checkpoint: bool) -> None:
         """An operator is about to draw. `passed` is its `generator` argument."""
-        source = self._global
+        sources = self._defaults
         if passed is not None and not randomness.is_private(passed):
-            source = torch_api.generator_id(passed)
-        if source in self._shared:  # Otherwise the function has made that generator itself.
+            sources = {torch_api.generator_id(passed)}
+        if sources <= self._shared:  # Otherwise the function has made that generator itself.
             self._note_reseeding()
-            self.needs_key |= not (self._was_reseeded or self._called({"manual_seed"}, {source}))
+            self.needs_key |= not (self._was_reseeded or self._called({"manual_seed"}, sources))
             self._has_drawn = True
             self._draws_in_checkpoint |= in_checkpoint
 

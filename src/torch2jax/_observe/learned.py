@@ -113,8 +113,7 @@ class Learned:
                 self._settings_watch = watch_closure(sandbox, scratch)
         if options.assume_pure:
             seen = dataclasses.replace(seen, **_ASSUMED_PURE)
-        # A trial's arguments require no gradient, unlike those of a call that is differentiated.
-        if self._volatile or seen.carried_state or seen.reads_requires_grad:
+        if self._volatile or seen.carried_state:
             seen = dataclasses.replace(seen, covers_every_path=False)
         contract.check(self._signature.inputs, seen)
         handovers.check_lost_writes(self._function, seen)
@@ -123,13 +122,15 @@ class Learned:
         self._enter(*state)
         contract.warn_of_state(self._function, seen, self._transformations)
 
-    def use_global_generator(self) -> None:
+    def use_global_generator(self, on_cpu: bool) -> None:
         """A call has shown that the function seeds or rewinds torch's generator on some path."""
         seen, watch = self.observations, self.watch
         if seen is not None:
             seen = dataclasses.replace(seen, draws=True, uses_global_generator=True)
             self._known = [(policy(seen, self._function.options), seen, watch)]
             self._enter(*self._known[0])
+            if seen.generators or not on_cpu:  # Otherwise a key gives the numbers that it gave.
+                contract.warn(self._function, "other numbers", "torch's own generators")
 
     def note_transformation(self, name: str) -> None:
         """`name` is "trace" for any transformation, "derivative", or "recomputation"."""

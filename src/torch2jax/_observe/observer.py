@@ -108,6 +108,8 @@ class Observer(TorchFunctionMode):
         seen.generators, seen.draws = self._draws.closed_over, self._draws.needs_key
         seen.uses_global_generator = self._draws.need_torchs_generators
         seen.compiled = "compile" in self._features
+        # A trial's arguments require no gradient, unlike those of a call that is differentiated.
+        seen.covers_every_path &= not seen.reads_requires_grad
         self._note_state(result)
         if function.module:
             read = set(map(torch_api.storage_id, seen.closed_over))

@@ -100,6 +100,8 @@ def _probes(
         yield None, value
     elif cls is set or cls is collections.deque:
         yield None, (len, value)
+        if cls is set and is_thorough and keys and not is_long:
+            yield None, (frozenset(value).__eq__, value)
         for index in keys[:_FIRST_OF_A_DEQUE] if cls is collections.deque else ():
             yield index, (value.__getitem__, index)
     elif issubclass(cls, torch.Tensor):

@@ -18,6 +18,7 @@ from ...errors import MissingDerivative
 from ..checks import late_writes
 from ..context import RunContext
 from ..observed import REPEAT, run_observed
+from ..retry import may_repeat
 from .results import check_result, flatten_result
 
 Mode = Callable[[], contextlib.AbstractContextManager]
@@ -77,7 +78,8 @@ class CallStep:
             if result is REPEAT:
                 return self.run(operands, writable, leading)
         elif self._has_generators:
-            caller = stack_frames.current_frame_id() if self._may_take_new_path else None
+            checks_path = self._may_take_new_path and self._is_worth_stopping(writable)
+            caller = stack_frames.current_frame_id() if checks_path else None
             draws = randomness.CallGenerators(
                 self._inputs, self._policy, seed, self._context.passes > 0, caller
             )
@@ -94,6 +96,11 @@ class CallStep:
         else:
             results = flatten_result(self._signature, result, arguments)
         return results if self._is_last else self._checked(results, operands, leading)
+
+    def _is_worth_stopping(self, writable: frozenset[int]) -> bool:
+        """Without a backward pass a checkpoint repeats no draw, so it is no reason to fail."""
+        has_backward = bool(self._context.passes) or self._policy.parameters_require_grad
+        return has_backward or may_repeat(self._signature, bool(writable))
 
     def _prepared(self, tensors: list[Tensor], writable: frozenset[int]) -> list[Tensor]:
         """The arguments: cast, and copied where the function may not use XLA's own memory."""
