@@ -41,8 +41,9 @@ def task_step(task: Task, queue: Queue) -> Run:
 
 def bare_function(task: Task, queue: Queue) -> Callable[..., Any] | None:
     """The user's function, if the task's steps would do nothing but call it."""
-    step = CallStep(task.signature, RunContext(queue.device))
-    return step.bare if _runner_can_check(task) else None
+    if not _runner_can_check(task):
+        return None
+    return CallStep(task.signature, RunContext(queue.device)).bare
 
 
 def _runner_can_check(task: Task) -> bool:
