@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torch2jax._compat import private
 
 LIBRARIES = {"jax", "jaxlib", "torch"}
-PYTHONS_OWN = {"_replace", "_fields", "_asdict", "_getframe", "_exit", "_DummyThread", "_make"}
+PYTHONS_OWN = {"_replace", "_fields", "_asdict", "_make"}
+PYTHONS_OWN |= {"_getframe", "_exit", "_DummyThread", "_count"}
 
 
 class Use(NamedTuple):

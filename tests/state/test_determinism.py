@@ -1,5 +1,6 @@
 """What a function lowers to, and its warnings, depend on neither threads nor folders."""
 
+import _thread
 import collections
 import functools
 import gc
@@ -544,3 +545,21 @@ def test_a_fused_function_follows_a_set_that_keeps_its_size():
         close(f(X), X * sum(active))
         active.symmetric_difference_update({old, new})
         close(f(X), X * sum(active))
+
+
+def test_the_work_of_a_thread_that_threading_does_not_list_stands():
+    model, job = shared_class("JOB['turn'](); return x * JOB['scale']")
+    requests, done = queue.SimpleQueue(), queue.SimpleQueue()
+    job["turn"] = lambda: requests.put(True) or done.get()
+
+    def load():
+        while requests.get():
+            job["loaded"] = 1
+            done.put(None)
+
+    _thread.start_new_thread(load, ())
+    job["turn"]()
+    job["loaded"] = 0
+    jax.eval_shape(torch2jax(model()), X)
+    requests.put(False)
+    assert job["loaded"] == 1

@@ -4,6 +4,7 @@ XLA runs some programs on the caller's thread. The caller's settings must not le
 and the call must leave them as they were, even if Ctrl-C has skipped some of its cleanup.
 """
 
+import _thread
 import contextlib
 import functools
 import itertools
@@ -50,6 +51,12 @@ SETTINGS = (
     _why_hooks_are_refused,
     *([_top_hooks] if _CAN_READ_HOOKS else []),
 )
+
+
+def other_threads() -> int:
+    """How many there are. `threading` does not list one that a library starts with `_thread`."""
+    listed = set(threading.enumerate()) - {threading.current_thread()}
+    return max(len(listed), _thread._count())
 
 
 def users_threads() -> set[int | None]:

@@ -17,7 +17,6 @@ Python does not say which thread made a change. So while other threads exist, th
 import contextlib
 import io
 import itertools
-import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -29,7 +28,7 @@ from .. import _core
 from .._base import trees
 from .._base.side_table import SideTable
 from .._base.trees import Attribute
-from .._compat import torch_api
+from .._compat import thread_state, torch_api
 from .._program.function import Function
 from .._program.signature import Inputs
 from . import holders
@@ -301,8 +300,7 @@ def _can_swap(holder: Holder) -> bool:
 
 def _threads() -> tuple[int, Any]:
     """The number of other Python threads and calls from XLA, and the counts of calls so far."""
-    others = set(threading.enumerate()) - {threading.current_thread()}
-    return len(others) + _core.active_calls(), _core.call_counts()
+    return thread_state.other_threads() + _core.active_calls(), _core.call_counts()
 
 
 _latest_scan: SideTable[list[ClosureScan]] = SideTable("scan", lambda _: [])
