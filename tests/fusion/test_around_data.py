@@ -159,8 +159,9 @@ def test_no_other_thread_is_told_of_compiling():
 
 def test_a_function_that_fuses_anyway_keeps_its_checks():
     def fn(x):
-        if not torch.compiler.is_compiling():
-            assert (x > 0).all()
+        # pytest rewrites an `assert`, which would put all of pytest's state in this closure.
+        if not torch.compiler.is_compiling() and not (x > 0).all():
+            raise ValueError("x must be positive")
         return x + 1
 
     assert np.isnan(strict(fn)(-jnp.ones(())))
